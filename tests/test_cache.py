@@ -237,6 +237,19 @@ def test_nothing_is_saved_over_a_file_of_the_request(cache, tmp_path, monkeypatc
     assert (tmp_path / "m.engine").read_bytes() == engine.path.read_bytes()
 
 
+@pytest.mark.parametrize("save_it", [EngineCache.save_onnx, EngineCache.save_table])
+def test_a_path_that_cannot_be_written_is_refused_before_calibrating(cache, tmp_path, save_it):
+    model = save(conv_model(), tmp_path / "m.onnx")
+    params = BuildParams(precision="int8", calibration=np.ones((2, 3, 8, 8), np.float32))
+    for path, cause in ((tmp_path, "not a plain file"), (model / "a/b", "m.onnx is not a folder")):
+        with pytest.raises(StoreError, match=f"Can't write .*{cause}"):
+            save_it(cache, model, params, path)
+    assert cache.stats().entries["statistics"] == 0
+    save_it(cache, model, params, tmp_path / "new/folder/file")
+    assert cache.stats().entries["statistics"] == 1
+    assert (tmp_path / "new/folder/file").is_file()
+
+
 def test_a_tiny_size_limit_needs_its_unit(monkeypatch):
     monkeypatch.setenv("ENGINE_CACHE_MAX_SIZE", "50")
     with pytest.raises(ParamsError, match="Write 50GiB"):

@@ -23,6 +23,7 @@ from engine_cache.steps.tables import Stamp, model_digest, warn_of_stale_table, 
 from engine_cache.store.digests import FileChangedError, signature
 from engine_cache.store.entries import FILES, Entry
 from engine_cache.store.locks import build_slot
+from engine_cache.store.outputs import require_place_for
 from engine_cache.store.tiers import Tiers
 from engine_cache.store.turn import Turn
 
@@ -57,6 +58,7 @@ def export(
     tiers: Tiers, request: Request, task: str, destination: Path, deadline: Deadline
 ) -> None:
     """Run the pipeline as far as a graph or a calibration table, and write that out."""
+    require_place_for(destination)
     with tiers.writing(), tiers.folder.scratch() as work:
         written = work / "table" if task == "save_table" else destination
         _run(tiers, request, task, work, deadline, lambda: False, destination=str(written))

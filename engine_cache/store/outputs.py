@@ -5,7 +5,22 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from engine_cache.errors import write_error
 from engine_cache.store.entries import sync
+
+
+def require_place_for(destination: Path) -> None:
+    """Refuse, before slow work, a path that plainly can't be written. This makes nothing."""
+    path = Path(os.path.realpath(destination))
+    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110
+    if nearest == path:
+        problem = None if path.is_file() else "it is not a plain file"
+    elif not nearest.is_dir():
+        problem = f"{nearest} is not a folder"
+    else:
+        problem = None if os.access(nearest, os.W_OK | os.X_OK) else f"{nearest} is not writable"
+    if problem:
+        raise write_error(destination, OSError(problem))
 
 
 @contextlib.contextmanager
