@@ -50,11 +50,14 @@ class Bare:
     def launch(self):
         assert self.context.execute_async_v3(self.stream)
 
-    def infer(self, images, output):
-        call(driver.cuMemcpyHtoDAsync, self.input, images.ctypes.data, images.nbytes, self.stream)
-        self.launch()
-        call(driver.cuMemcpyDtoHAsync, output.ctypes.data, self.output, output.nbytes, self.stream)
+    def wait(self):
         call(driver.cuStreamSynchronize, self.stream)
+
+    def infer(self, images, output, launch=None):
+        call(driver.cuMemcpyHtoDAsync, self.input, images.ctypes.data, images.nbytes, self.stream)
+        (launch or self.launch)()
+        call(driver.cuMemcpyDtoHAsync, output.ctypes.data, self.output, output.nbytes, self.stream)
+        self.wait()
 
     def captured(self):
         """Return a function that launches the engine as one CUDA graph."""

@@ -2,7 +2,7 @@
 
 python -m benchmarks.calibration_gpu [ROUNDS]
 
-It takes about 4 minutes on 16 cores, or 90 seconds with --quick.
+Three rounds take about 4 minutes on 16 cores.
 """
 
 import sys
@@ -15,11 +15,15 @@ from PIL import Image
 
 from benchmarks import calibrators, models
 from benchmarks.measure import report, summary
+from engine_cache import BuildParams, EngineCache
 from engine_cache.build import events
 from engine_cache.build.calibration import get_statistics
 from engine_cache.build.precision.placement import observed_tensors
 from engine_cache.build.prepare import load_graph
 from engine_cache.calibration import METHODS, Calibration, ImageFolder
+from engine_cache.runtime.timing import time_runs
+
+BATCH = 32  # as the calibrator chooses for this model
 
 
 def collect(model, data, work, gpu=True):
@@ -40,6 +44,16 @@ def collect(model, data, work, gpu=True):
     assert statistics.executor == ("gpu" if gpu else "cpu")
     start, before = reports[0]
     return statistics, (statistics.samples - before) / (time.perf_counter() - start)
+
+
+def engine_alone(model, data, work):
+    """Images a second of an FP32 engine that returns the same tensors, with nothing else to do."""
+    graph = load_graph(calibrators.make_job(model, Calibration(data), work, gpu=True))[0]
+    params = BuildParams(
+        batch=BATCH, outputs=[t for t in observed_tensors(graph)[0] if t != "input"]
+    )
+    with EngineCache(work / "cache").get(model, params).load() as session:
+        return summary([BATCH / seconds for seconds in time_runs(session)])
 
 
 def disagreement(one, other):
@@ -91,6 +105,7 @@ def main(rounds, steady=4096):
         for kind, data in sources.items():
             rates = [collect(model, data, work)[1] for _ in range(rounds)]
             results[f"images a second from {kind}"] = summary(rates)
+        results["images a second of the engine alone"] = engine_alone(model, files[64], work)
         report("calibration_gpu", results)
         given = {"model": model, "samples": files[512]}  # the driver's cache is warm by now
         contenders = {
@@ -102,6 +117,9 @@ def main(rounds, steady=4096):
         timed = calibrators.compare(contenders, rounds)
         seconds = {name: measures["seconds"] for name, measures in timed.items()}
         results["seconds for 512 images"] = seconds
+        results["peak MB on the host"] = {
+            name: measures["peak MB"] for name, measures in timed.items() if "peak MB" in measures
+        }
         results["times faster than onnxruntime"] = {
             name: seconds["onnxruntime"]["median"] / taken["median"]
             for name, taken in seconds.items()

@@ -83,17 +83,23 @@ def measure(engine, peers):
             assert np.linalg.norm(theirs - expected) < 0.01 * np.linalg.norm(expected)
 
         stream, pinned = torch.cuda.current_stream(), tensor.cpu().pin_memory().numpy()
+        graph = bare.captured()
         host = {
             "engine_cache": lambda: session.infer(images),
+            "engine_cache, pinned": lambda: session.infer(pinned),
             "Polygraphy": lambda: copy.deepcopy(runner.infer({"input": images})),
-            "bare, from pinned memory": lambda: bare.infer(pinned, output),
+            "bare loop": lambda: bare.infer(images, output),
+            "bare CUDA graph": lambda: bare.infer(images, output, graph),
+            "bare CUDA graph, pinned": lambda: bare.infer(pinned, output, graph),
         }
         device = {
             "engine_cache": lambda: session.infer(tensor),
             "engine_cache, stream=": lambda: session.infer(tensor, stream=stream),
             "Polygraphy": lambda: runner.infer({"input": tensor}, copy_outputs_to_host=False),
             "bare loop": bare.launch,
-            "bare CUDA graph": bare.captured(),
+            "bare CUDA graph": graph,
+            "bare loop, waiting": lambda: (bare.launch(), bare.wait()),
+            "bare CUDA graph, waiting": lambda: (graph(), bare.wait()),
         }
         for name, peer in peers.items():
             host[name] = lambda peer=peer: peer(torch.from_numpy(images).cuda()).cpu()

@@ -116,6 +116,7 @@ def slowest(workers, *order):
     ask(json.dumps(order, default=str))
     seconds = max(map(float, ask("go")))
     ask("close")
+    print(f"{order[0]}: {seconds:.3f} s", file=sys.stderr, flush=True)
     return seconds
 
 

@@ -42,6 +42,15 @@ class PinnedBuffer:
         return np.frombuffer(memoryview(memory), np.uint8)
 
 
+def is_pinned(array: "np.ndarray[Any, Any]") -> bool:
+    """Whether a contiguous array lies within one block that CUDA has allocated or registered."""
+    block, start = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, array.ctypes.data
+    status, first = driver.cuPointerGetAttribute(block, start)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        return False
+    return bool(driver.cuPointerGetAttribute(block, start + array.nbytes - 1) == (status, first))
+
+
 class OutputPool:
     """Buffers for outputs whose readers may still be at work, on any stream, when they let go."""
 

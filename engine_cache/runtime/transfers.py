@@ -10,7 +10,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from engine_cache.runtime.cuda import Stream, call
-from engine_cache.runtime.memory import DeviceBuffer, PinnedBuffer
+from engine_cache.runtime.memory import DeviceBuffer, PinnedBuffer, is_pinned
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
@@ -58,8 +58,8 @@ class Channel:
         size, stream = array.nbytes, self._stream.handle
         address = self.device_address(size)
         self._uses += 1
-        if self._uses == 1 and size and array.flags.c_contiguous:
-            # Pinning memory costs more than it saves on one copy, and a restart should be quick.
+        # Pinning memory costs more than it saves on one copy, and a restart should be quick.
+        if size and array.flags.c_contiguous and (self._uses == 1 or is_pinned(array)):
             call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, size, stream)
             return address
         pinned = self.pinned(size)
