@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from engine_cache import values
 from engine_cache.deadline import Deadline
 from engine_cache.display import log
-from engine_cache.engine import Engine, output_path, refuse_to_overwrite
+from engine_cache.engine import Engine, output_file, refuse_to_overwrite
 from engine_cache.errors import ModelError, ParamsError
 from engine_cache.forking import no_fork
 from engine_cache.params import BuildParams
@@ -212,8 +212,9 @@ def _rebuild(tiers: Tiers, request: Request, bad: Entry) -> Entry:
 def _export(task: str, path: PathLike, deadline: Deadline, tiers: Tiers, request: Request) -> None:
     with no_fork:
         from engine_cache.steps import miss
+        from engine_cache.store.outputs import require_place_for
 
-    destination = output_path(path)
+    require_place_for(destination := output_file(path))
     refuse_to_overwrite(request.files, destination)
     if task == "save_onnx":  # where a large model's weights go
         refuse_to_overwrite(request.files, Path(f"{destination}.data"))

@@ -85,6 +85,13 @@ def output_path(path: str | os.PathLike[str]) -> Path:
         raise ParamsError(f"Bad destination: {error}.") from None
 
 
+def output_file(path: str | os.PathLike[str]) -> Path:
+    place = output_path(path)
+    if os.fspath(path).endswith(os.sep):
+        raise ParamsError(f"Bad destination: {path} names a folder. Add the file's name.")
+    return place
+
+
 def refuse_to_overwrite(sources: Iterable[Path], destination: Path) -> None:
     """A slip such as `build m.onnx -o m.onnx` must not cost a user their model or samples."""
     for source in sources:

@@ -244,10 +244,39 @@ def test_a_path_that_cannot_be_written_is_refused_before_calibrating(cache, tmp_
     for path, cause in ((tmp_path, "not a plain file"), (model / "a/b", "m.onnx is not a folder")):
         with pytest.raises(StoreError, match=f"Can't write .*{cause}"):
             save_it(cache, model, params, path)
+    with pytest.raises(ParamsError, match="names a folder"):
+        save_it(cache, model, params, f"{tmp_path}/new/")
     assert cache.stats().entries["statistics"] == 0
     save_it(cache, model, params, tmp_path / "new/folder/file")
     assert cache.stats().entries["statistics"] == 1
     assert (tmp_path / "new/folder/file").is_file()
+
+
+def test_best_builds_nothing_for_a_path_that_cannot_be_written(cache, tmp_path):
+    model = save(conv_model(), tmp_path / "m.onnx")
+    with pytest.raises(StoreError, match="not a plain file"):
+        cache.save_onnx(model, BuildParams(precision="best"), tmp_path)
+
+
+def test_a_saved_graph_replaces_the_old_file_whole_or_not_at_all(cache, tmp_path):
+    weights = {"w": np.ones((1024, 1024), np.float32)}
+    spec = ("float32", [1, 1024])
+    large = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": spec}, {"y": spec}, weights)
+    model, graph, old = save(large, tmp_path / "m.onnx"), tmp_path / "out.onnx", tmp_path / "old"
+    graph.write_text("old")
+    old.hardlink_to(graph)
+    program = f"""
+import resource
+from engine_cache import EngineCache
+resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+EngineCache({str(cache.folder)!r}).save_onnx({str(model)!r}, None, {str(graph)!r})
+"""
+    failed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "StoreError" in failed.stderr
+    assert graph.read_text() == "old"
+    cache.save_onnx(model, None, graph)
+    assert graph.stat().st_size > weights["w"].nbytes
+    assert old.read_text() == "old"
 
 
 def test_a_tiny_size_limit_needs_its_unit(monkeypatch):

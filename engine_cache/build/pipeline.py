@@ -19,7 +19,6 @@ from engine_cache.build.compile import Plan, compile_network, input_dims
 from engine_cache.build.job import Job
 from engine_cache.build.network import new_network, new_parser, parse
 from engine_cache.build.profiles import resolve_profiles
-from engine_cache.errors import write_error
 
 if TYPE_CHECKING:
     from engine_cache.build.prepare import Graph
@@ -78,14 +77,8 @@ def save_onnx(payload: dict[str, Any], work: Path) -> dict[str, Any]:
     from engine_cache.build.graph.io import load_model, save_model
     from engine_cache.build.prepare import prepare_graph
 
-    job = Job.from_json(payload["job"], work)
-    graph = prepare_graph(job)
-    destination = Path(payload["destination"])
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        save_model(load_model(graph.path), destination)
-    except OSError as error:
-        raise write_error(destination, error) from None
+    graph = prepare_graph(Job.from_json(payload["job"], work))
+    save_model(load_model(graph.path), Path(payload["destination"]))
     return {}
 
 

@@ -23,7 +23,7 @@ from engine_cache.steps.tables import Stamp, model_digest, warn_of_stale_table, 
 from engine_cache.store.digests import FileChangedError, signature
 from engine_cache.store.entries import FILES, Entry
 from engine_cache.store.locks import build_slot
-from engine_cache.store.outputs import require_place_for
+from engine_cache.store.outputs import replacing
 from engine_cache.store.tiers import Tiers
 from engine_cache.store.turn import Turn
 
@@ -58,15 +58,24 @@ def export(
     tiers: Tiers, request: Request, task: str, destination: Path, deadline: Deadline
 ) -> None:
     """Run the pipeline as far as a graph or a calibration table, and write that out."""
-    require_place_for(destination)
     with tiers.writing(), tiers.folder.scratch() as work:
-        written = work / "table" if task == "save_table" else destination
+        written = work / "export" / destination.name  # a large model names its weights after it
+        written.parent.mkdir()
         _run(tiers, request, task, work, deadline, lambda: False, destination=str(written))
-        if task == "save_table":
-            try:
+        try:
+            if task == "save_table":
                 write_stamped(written, destination, Stamp(model_digest(request)))
-            except OSError as error:
-                raise write_error(destination, error) from None
+            else:
+                _move_out(written.parent, destination.parent)
+        except OSError as error:
+            raise write_error(destination, error) from None
+
+
+def _move_out(source: Path, folder: Path) -> None:
+    """Replace nothing until a model and its weights have both arrived, and the model last."""
+    with contextlib.ExitStack() as stack:
+        for file in sorted(source.iterdir()):
+            shutil.move(file, stack.enter_context(replacing(folder / file.name)), shutil.copyfile)
 
 
 def _require_intact(tiers: Tiers, request: Request, work: Path, links: dict[str, str]) -> None:

@@ -13,14 +13,16 @@ def require_place_for(destination: Path) -> None:
     """Refuse, before slow work, a path that plainly can't be written. This makes nothing."""
     path = Path(os.path.realpath(destination))
     nearest = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110
-    if nearest == path:
-        problem = None if path.is_file() else "it is not a plain file"
-    elif not nearest.is_dir():
-        problem = f"{nearest} is not a folder"
+    folder = path.parent if nearest == path else nearest
+    if nearest == path and not path.is_file():
+        problem = "it is not a plain file"
+    elif not folder.is_dir():
+        problem = f"{folder} is not a folder"
+    elif not os.access(folder, os.W_OK | os.X_OK):
+        problem = f"{folder} is not writable"
     else:
-        problem = None if os.access(nearest, os.W_OK | os.X_OK) else f"{nearest} is not writable"
-    if problem:
-        raise write_error(destination, OSError(problem))
+        return
+    raise write_error(destination, OSError(problem))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,7 +21,7 @@ def command(
         output_option("FILE", "Copy the plan here; into a folder, under DeepStream's name."),
     ] = None,
     save_onnx: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the graph as TensorRT receives it.")
+        str | None, typer.Option(metavar="FILE", help="Write the graph as TensorRT receives it.")
     ] = None,
     timeout: Timeout = None,
     as_json: JsonFlag = False,

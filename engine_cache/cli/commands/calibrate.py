@@ -1,9 +1,9 @@
-from pathlib import Path
 from typing import Annotated
 
 from engine_cache.cache import EngineCache
 from engine_cache.cli.options import JsonFlag, Without, output_option, with_options
 from engine_cache.cli.output import print_json, say
+from engine_cache.engine import output_file
 from engine_cache.errors import ParamsError
 from engine_cache.params import GRAPH_EDITS, SETTINGS, BuildParams
 from engine_cache.sources import Model
@@ -27,7 +27,7 @@ def command(
     model: Model,
     params: Annotated[BuildParams, Without(_NEVER_OBEYED)],
     cache: EngineCache,
-    output: Annotated[Path, output_option("TABLE", "The table to write.")],
+    output: Annotated[str, output_option("TABLE", "The table to write.")],
     as_json: JsonFlag = False,
 ) -> None:
     """Write a TensorRT calibration table from samples.
@@ -55,8 +55,8 @@ def command(
             "the shapes of the samples. Give that to `engine-cache build` only. Images take a "
             '"size" in --calibration.'
         )
-    cache.save_table(model, params, output)
+    cache.save_table(model, params, table := output_file(output).absolute())
     if as_json:
-        print_json({"path": output.absolute(), "method": params.calibration.method})
+        print_json({"path": table, "method": params.calibration.method})
     else:
-        say(output.absolute())
+        say(table)
