@@ -28,7 +28,7 @@ def build(model, batch):
 class Bare:
     """An engine with one FP32 input and one FP32 output."""
 
-    def __init__(self, plan, runtime_cache=None):
+    def __init__(self, plan, runtime_cache=None, graph=False):
         self.runtime = trt.Runtime(LOGGER)
         self.engine = self.runtime.deserialize_cuda_engine(plan)
         self.config = self.engine.create_runtime_config()
@@ -36,7 +36,12 @@ class Bare:
             self.kernels = self.config.create_runtime_cache()
             assert not runtime_cache or self.kernels.deserialize(runtime_cache)
             self.config.set_runtime_cache(self.kernels)
+        if graph:
+            self.config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
         self.context = self.engine.create_execution_context(self.config)
+
+    def __del__(self):
+        self.context = None  # before the config and the kernels that it was made from
 
     def bind(self, images):
         self.stream = int(call(driver.cuStreamCreate, 1))
@@ -53,16 +58,8 @@ class Bare:
     def wait(self):
         call(driver.cuStreamSynchronize, self.stream)
 
-    def infer(self, images, output, launch=None):
+    def infer(self, images, output):
         call(driver.cuMemcpyHtoDAsync, self.input, images.ctypes.data, images.nbytes, self.stream)
-        (launch or self.launch)()
+        self.launch()
         call(driver.cuMemcpyDtoHAsync, output.ctypes.data, self.output, output.nbytes, self.stream)
         self.wait()
-
-    def captured(self):
-        """Return a function that launches the engine as one CUDA graph."""
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        call(driver.cuStreamBeginCapture, self.stream, mode)
-        self.launch()
-        graph = call(driver.cuGraphInstantiate, call(driver.cuStreamEndCapture, self.stream), 0)
-        return lambda: call(driver.cuGraphLaunch, graph, self.stream)

@@ -24,10 +24,11 @@ from engine_cache.calibration import METHODS, Calibration, ImageFolder
 from engine_cache.runtime.timing import time_runs
 
 BATCH = 32  # as the calibrator chooses for this model
+READ_AHEAD = 512  # images, at most, that are loaded before their turn
 
 
 def collect(model, data, work, gpu=True):
-    """Return statistics, and images a second from the first batch's report to the result."""
+    """Return statistics, and images a second once the batches that were read ahead are used up."""
     job = calibrators.make_job(model, Calibration(data), work, gpu)
     graph = load_graph(job)[0]
     reports = []
@@ -42,8 +43,12 @@ def collect(model, data, work, gpu=True):
     finally:
         events.listeners.remove(listen)
     assert statistics.executor == ("gpu" if gpu else "cpu")
-    start, before = reports[0]
-    return statistics, (statistics.samples - before) / (time.perf_counter() - start)
+    # The same number of batches is under way at both ends.
+    steady = [at for at in reports if READ_AHEAD <= at[1] <= statistics.samples - READ_AHEAD]
+    if not steady:
+        return statistics, None
+    (start, before), (end, after) = steady[0], steady[-1]
+    return statistics, (after - before) / (end - start)
 
 
 def engine_alone(model, data, work):
@@ -54,6 +59,14 @@ def engine_alone(model, data, work):
     )
     with EngineCache(work / "cache").get(model, params).load() as session:
         return summary([BATCH / seconds for seconds in time_runs(session)])
+
+
+def best_batch(model, samples):
+    given = {"model": model, "samples": samples}
+    timed = calibrators.compare(
+        {n: ("onnxruntime_minmax", {**given, "batch": n}) for n in (1, 8, 32)}, 1
+    )
+    return min(timed, key=lambda batch: timed[batch]["seconds"]["median"])
 
 
 def disagreement(one, other):
@@ -107,12 +120,13 @@ def main(rounds, steady=4096):
             results[f"images a second from {kind}"] = summary(rates)
         results["images a second of the engine alone"] = engine_alone(model, files[64], work)
         report("calibration_gpu", results)
+        results["onnxruntime's best batch"] = batch = best_batch(model, files[64])
         given = {"model": model, "samples": files[512]}  # the driver's cache is warm by now
         contenders = {
             "engine_cache, empty driver cache": ("ours", {**given, "gpu": True, "cold": True}),
             "engine_cache, with key and accuracy check": ("ours_checked", given),
             "engine_cache": ("ours", {**given, "gpu": True}),
-            "onnxruntime": ("onnxruntime_minmax", {**given, "batch": 8}),
+            "onnxruntime": ("onnxruntime_minmax", {**given, "batch": batch}),
         }
         timed = calibrators.compare(contenders, rounds)
         seconds = {name: measures["seconds"] for name, measures in timed.items()}

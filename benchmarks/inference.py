@@ -75,31 +75,37 @@ def measure(engine, peers):
     plan, tensor = engine.path.read_bytes(), torch.from_numpy(images).cuda()
     with engine.load() as session:
         expected = session.infer(images)["logits"]
-        bare, output = Bare(plan, session._runtime_cache()), np.empty_like(expected)
-        bare.bind(images)
-        bare.infer(images, output)
-        runner = polygraphy_runner(plan)
-        for theirs in (output, runner.infer({"input": images})["logits"]):
+        pinned, output = (torch.from_numpy(a).pin_memory().numpy() for a in (images, expected))
+
+        def require_right(theirs):
             assert np.linalg.norm(theirs - expected) < 0.01 * np.linalg.norm(expected)
 
-        stream, pinned = torch.cuda.current_stream(), tensor.cpu().pin_memory().numpy()
-        graph = bare.captured()
+        bare, graph = (Bare(plan, session._runtime_cache(), graph) for graph in (False, True))
+        for limit in (bare, graph):
+            limit.bind(images)
+            for _ in range(3):  # the first call records the graph
+                output[:] = 0
+                limit.infer(images, output)
+            require_right(output)
+        runner, stream = polygraphy_runner(plan), torch.cuda.current_stream()
+        require_right(runner.infer({"input": images})["logits"])
+
         host = {
             "engine_cache": lambda: session.infer(images),
             "engine_cache, pinned": lambda: session.infer(pinned),
             "Polygraphy": lambda: copy.deepcopy(runner.infer({"input": images})),
             "bare loop": lambda: bare.infer(images, output),
-            "bare CUDA graph": lambda: bare.infer(images, output, graph),
-            "bare CUDA graph, pinned": lambda: bare.infer(pinned, output, graph),
+            "bare CUDA graph": lambda: graph.infer(images, output),
+            "bare CUDA graph, pinned": lambda: graph.infer(pinned, output),
         }
         device = {
             "engine_cache": lambda: session.infer(tensor),
             "engine_cache, stream=": lambda: session.infer(tensor, stream=stream),
             "Polygraphy": lambda: runner.infer({"input": tensor}, copy_outputs_to_host=False),
             "bare loop": bare.launch,
-            "bare CUDA graph": graph,
+            "bare CUDA graph": graph.launch,
             "bare loop, waiting": lambda: (bare.launch(), bare.wait()),
-            "bare CUDA graph, waiting": lambda: (graph(), bare.wait()),
+            "bare CUDA graph, waiting": lambda: (graph.launch(), graph.wait()),
         }
         for name, peer in peers.items():
             host[name] = lambda peer=peer: peer(torch.from_numpy(images).cuda()).cpu()

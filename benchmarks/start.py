@@ -5,7 +5,9 @@ same FP16 graph, since the peers can't make one, and has imported its libraries 
 """
 
 import argparse
+import contextlib
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -52,7 +54,13 @@ def script(model, folder, images):
 
 def polygraphy(model, folder, images):
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+    from polygraphy import cuda, datatype, util
     from polygraphy.backend import trt
+
+    # It loads CUDA's runtime, PyTorch and onnx when it first needs them or looks at an array.
+    util.array.is_torch(images)
+    datatype.DataType.from_dtype(images.dtype)
+    cuda.wrapper()
 
     def build():
         profile = trt.Profile().add("input", *[images.shape] * 3)
@@ -66,12 +74,21 @@ def polygraphy(model, folder, images):
     yield
 
 
+def in_huge_pages(path):
+    pages = mmap.mmap(-1, path.stat().st_size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    with path.open("rb") as file:
+        file.readinto(pages)
+    return memoryview(pages)
+
+
 def limit(model, folder, images, run=False):
     from benchmarks import bare
 
     plan, kernels = next(folder.rglob("engine.plan")), next(folder.rglob("runtime.cache"))
     yield
-    loaded = bare.Bare(plan.read_bytes(), kernels.read_bytes())
+    loaded = bare.Bare(in_huge_pages(plan), kernels.read_bytes())
     if run:
         loaded.bind(images)
         loaded.infer(images, np.empty(loaded.output_shape, np.float32))
