@@ -40,7 +40,7 @@ class Key:
                 continue
             if label := self.labels.get(name) or stored.labels.get(name):
                 changes.append(
-                    f"{label} {'changed' if old and new else 'added' if new else 'gone'}"
+                    f"{label} {'changed' if old and new else 'added' if new else 'left out'}"
                 )
             else:
                 default = defaults.get(name)

@@ -102,7 +102,7 @@ class BuildParams:
     batch: int | Sequence[int] | str | None = _setting(
         None,
         values.batch_range,
-        "Batch size, or its range, for inputs whose first axis is open. Default: 1.",
+        "Batch size, or its range, for inputs whose first axis is open. Without it they get 1.",
         "N|MIN:OPT:MAX",
     )
     shapes: Shapes = _setting(

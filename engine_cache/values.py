@@ -163,6 +163,8 @@ def shape(value: Any) -> Shape:
 
 
 def batch_range(value: Any) -> tuple[int, int, int]:
+    if isinstance(value, str) and "," in value:
+        raise ValueError(f"{value!r} has commas. Write a range as MIN:OPT:MAX, such as 1:8:32")
     sizes = list(map(whole(1), _listed(value, ":")))
     if len(sizes) not in (1, 3) or sizes != sorted(sizes):
         raise ValueError(f"{value!r} is neither N nor (min, opt, max) with min <= opt <= max")

@@ -163,3 +163,20 @@ def test_doctor_notes_a_layer_or_a_remote_that_is_not_there(tmp_path, monkeypatc
     notes = " ".join(cli_json("doctor", "--remote", tmp_path / "remote")["notes"])
     assert "layer holds no cache" in notes
     assert "remote does not exist" in notes
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("build m.onnx -o same --save-onnx ./same", "both name same"),
+        ("build m.onnx --save-onnx new/", "names a folder"),
+        ("pack -o new/", "names a folder"),
+        ("nvinfer pgie.txt --dry-run --tensorrt-version 10.3", "Leave out --tensorrt-version"),
+    ],
+)
+def test_a_flag_that_would_not_be_obeyed_is_refused(tmp_path, line, message):
+    save(conv_model(), tmp_path / "m.onnx")
+    result = cli(*line.split(), cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert message in result.stderr
+    assert not {"same", "new"} & {path.name for path in tmp_path.iterdir()}

@@ -42,6 +42,12 @@ def test_a_lookup_only_miss_explains_itself(built, tmp_path):
     assert cache.stats().entries["engine"] == 1
 
 
+def test_a_miss_names_a_layer_that_holds_no_cache(built, tmp_path):
+    cache = EngineCache(tmp_path / "top", layers=[tmp_path / "typo"], lookup_only=True)
+    with pytest.raises(CacheMissError, match=r"the layer .*typo holds no cache"):
+        cache.get(built.model)
+
+
 @pytest.fixture(params=["by its modes", "by its mount"])
 def read_only(request, built):
     """The prefix of a process that can't write to the cache."""

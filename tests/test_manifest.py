@@ -20,11 +20,12 @@ from engine_cache import (
     ModelError,
     ParamsError,
 )
+from engine_cache.integrations import warm
 from engine_cache.store.bundle import unpack
 from tests.manifest_support import MANIFEST, write_manifest
 from tests.manifest_support import project as project
 from tests.quantized_models import write_table
-from tests.support import cli_json, conv_model, make_model, node, save
+from tests.support import cli, cli_json, conv_model, make_model, node, save
 
 
 @pytest.fixture
@@ -168,6 +169,17 @@ def test_a_server_that_forgot_lookup_only_is_told(project, cache, tmp_path):
     cli_json("unpack", project.bundle)
     with pytest.raises(ModelError, match="set ENGINE_CACHE_LOOKUP_ONLY=1"):
         Manifest(path, cache).get("conv")
+    assert "set ENGINE_CACHE_LOOKUP_ONLY=1" in cli("warm", path, "conv", "--check").stdout
+
+
+def test_a_check_calls_an_engine_that_differs_from_the_bundles_missing(cache, tmp_path):
+    model = save(conv_model(), tmp_path / "m.onnx")
+    manifest = bundled(tmp_path, "[engines.a]\nmodel='m.onnx'\nbatch=2", cache)
+    model.unlink()
+    path = write_manifest(tmp_path, "[engines.a]\nmodel='m.onnx'\nbatch=4")
+    [outcome] = warm.check(manifest.cache, Manifest(path).variants())
+    assert outcome.status == "missing"
+    assert "differs from the bundle's: batch" in outcome.reason
 
 
 def bundled(folder, text, cache):

@@ -308,6 +308,20 @@ def test_a_table_has_one_stamp_and_only_nvinfers_own_is_replaced(cache, tmp_path
     assert read_config(path, calibration=photos).table_to_write is None
 
 
+@pytest.mark.parametrize(
+    ("size", "keys", "message"),
+    [
+        ("side", "", r"pgie\.txt: Open dimensions .*'x'.*infer-dims=CHANNELS"),
+        (8, "infer-dims=1;8;8", r"line \d, infer-dims: Axis 1 .* fixed at 3 .*remove this key"),
+        (8, "model-color-format=2", r"line \d, model-color-format: .* 1 channel.*\(0 RGB"),
+    ],
+)
+def test_a_build_that_does_not_fit_names_the_configs_key(tmp_path, photos, size, keys, message):
+    save(conv_model(size=size), tmp_path / "net.onnx")
+    with pytest.raises(ConfigError, match=message):
+        place(write_config(tmp_path, f"{INT8} {keys}"), photos)
+
+
 def test_a_pipe_in_a_tables_place_is_refused_and_stays(cache, tmp_path, photos):
     save_classifier(tmp_path)
     path, table = write_config(tmp_path, INT8), tmp_path / "net.table"

@@ -47,6 +47,7 @@ def test_equal_meaning_gives_equal_parameters(name, spellings):
         ({"batch": True}, "Bad batch"),
         ({"batch": (8, 4, 1)}, "min <= opt <= max"),
         ({"shapes": {"x": ((1, 8), (1, 4), (1, 16))}}, "for 'x'.*min <= opt <= max"),
+        ({"batch": "1,8,32"}, "such as 1:8:32"),
         ({"shapes": {"x": (1.5, 2)}}, "not a whole number"),
         ({"shapes": "1x8"}, "NAME=VALUE"),
         ({"shapes": ["x=1", "x=2"]}, "given twice"),

@@ -1,6 +1,7 @@
 """What users' programs may rely on: public names with their arguments, and the command line.
 
 stored/interface.txt has a line for each promise. Once released, a line is never changed or removed.
+Only the module of a result's class is no promise, and may move.
 """
 
 import dataclasses
@@ -8,12 +9,15 @@ import inspect
 import pkgutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 
 import engine_cache
 from engine_cache.cli import make_app
 from engine_cache.integrations import nox, nvinfer
+from tests.nvinfer_support import write_config
+from tests.support import cli_json, conv_model, save
 
 LINES = (Path(__file__).with_name("stored") / "interface.txt").read_text().splitlines()
 PROMISED = {name: words.split() for name, _, words in (line.partition(": ") for line in LINES)}
@@ -70,3 +74,25 @@ def test_nothing_becomes_public_without_a_promise():
     names = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     names |= {f"engine-cache {name}" for name in COMMANDS}
     assert names <= {name.removesuffix("()") for name in PROMISED}
+
+
+def field_names(document):
+    """The fields of an object, and those of the objects in its lists."""
+    lists = (value for value in document.values() if isinstance(value, list))
+    items = (item for value in lists for item in value if isinstance(item, dict))
+    return {*document, *(name for item in items for name in item)}
+
+
+def test_commands_still_print_their_promised_fields(tmp_path):
+    save(conv_model(), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", np.ones((2, 3, 8, 8), np.float32))
+    (tmp_path / "engines.toml").write_text("[engines.m]\nmodel = 'm.onnx'")
+    write_config(tmp_path, "onnx-file=m.onnx")
+    lines = (
+        *("build m.onnx", "why m.onnx", "check m.onnx", "inspect m.onnx", "ls", "warm"),
+        *("calibrate m.onnx -o table --calibration x.npy", "pack -o bundle", "unpack bundle"),
+        *("nvinfer pgie.txt --backend rtx", "stats", "verify", "prune --dry-run"),
+    )
+    for words in map(str.split, lines):
+        printed = field_names(cli_json(*words, cwd=tmp_path))
+        assert set(PROMISED[f"json {words[0]}"]) <= printed, words

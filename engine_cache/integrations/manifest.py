@@ -126,14 +126,7 @@ def engine_for(cache: EngineCache, variant: Variant, deadline: Deadline) -> Engi
     try:
         return ask(cache._tiers, variant.model, variant.params, partial(obtain, deadline=deadline))
     except (ModelError, CalibrationError) as absent:
-        if cache._settings.lookup_only:
-            return names.follow(cache, variant, absent)
-        if not names.is_bundled(cache, variant):
-            raise
-        raise type(absent)(
-            f"{absent} To serve {variant.name!r} from its bundle, without its sources, set "
-            "ENGINE_CACHE_LOOKUP_ONLY=1."
-        ) from None
+        return names.follow(cache, variant, absent)
 
 
 def for_architecture(variants: list[Variant], architecture: str) -> Variant | None:

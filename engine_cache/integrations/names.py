@@ -49,7 +49,7 @@ def make_name(variant: Variant, request: Request, engine: Engine, folder: Path) 
 
 
 def follow(cache: EngineCache, variant: Variant, absent: EngineCacheError) -> Engine:
-    """Return the engine that a bundle gave this name. `absent` is why it has no key here."""
+    """Return a name's bundled engine, if we may not build. `absent` is why it has no key."""
 
     def refuse(reason: str) -> NoReturn:
         tiers.index.count(misses=1)
@@ -59,6 +59,13 @@ def follow(cache: EngineCache, variant: Variant, absent: EngineCacheError) -> En
         ) from None
 
     tiers = cache._tiers
+    if not tiers.settings.lookup_only:
+        if all(each.key.parts["name"] != variant.name for each in tiers.list("name")):
+            raise absent
+        raise type(absent)(
+            f"{absent} To serve {variant.name!r} from its bundle, without its sources, set "
+            "ENGINE_CACHE_LOOKUP_ONLY=1."
+        ) from None
     params = replace(variant.params, backend=variant.params.backend or tiers.settings.backend)
     key = name_key(variant, resolve_target(params))
     if (name := tiers.find("name", key.digest)) is None:
@@ -81,10 +88,6 @@ def follow(cache: EngineCache, variant: Variant, absent: EngineCacheError) -> En
     return engine_of(
         tiers, entry, "cache", label, params, (), lambda _: refuse("its plan can't be used")
     )
-
-
-def is_bundled(cache: EngineCache, variant: Variant) -> bool:
-    return any(each.key.parts["name"] == variant.name for each in cache._tiers.list("name"))
 
 
 def _present_sources(cache: EngineCache, variant: Variant) -> Iterator[tuple[str, str, str]]:

@@ -12,7 +12,13 @@ from engine_cache.cache import EngineCache
 from engine_cache.deadline import Deadline
 from engine_cache.display import StatusLine, log
 from engine_cache.engine import Engine
-from engine_cache.errors import CalibrationError, EngineCacheError, ModelError, StoreError
+from engine_cache.errors import (
+    CacheMissError,
+    CalibrationError,
+    EngineCacheError,
+    ModelError,
+    StoreError,
+)
 from engine_cache.integrations import names
 from engine_cache.integrations.manifest import engine_for
 from engine_cache.integrations.manifest_file import Variant
@@ -173,9 +179,10 @@ def _check_one(cache: EngineCache, variant: Variant, deadline: Deadline) -> Outc
     try:
         request = request_of(cache, variant)
     except (ModelError, CalibrationError) as absent:
-        if not tiers.settings.lookup_only:
-            raise
-        return Outcome(variant, "cached", names.follow(cache, variant, absent).key)
+        try:
+            return Outcome(variant, "cached", names.follow(cache, variant, absent).key)
+        except CacheMissError as miss:
+            return Outcome(variant, "missing", reason=str(miss))
     request = best.settled(tiers, request, deadline)
     key = request.key.digest
     local = tiers.find("engine", key) is not None

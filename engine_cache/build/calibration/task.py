@@ -47,7 +47,7 @@ def activation_ranges(model: ir.Model, job: Job) -> dict[str, float]:
         if table.keys().isdisjoint(names):
             raise CalibrationError(
                 f"No name in the table {calibration.table} is a tensor of the model. It has "
-                f"{next(iter(table))!r}, for example. Use a table made from this ONNX file."
+                f"{next(iter(table))!r}, for example. Use a table made from this model."
             )
         ranges.update(table)
     ranges.update(job.params.tensor_ranges)

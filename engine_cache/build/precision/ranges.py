@@ -82,7 +82,7 @@ def _table(model: ir.Model, path: Path) -> dict[str, float]:
     if table.keys().isdisjoint(value.name for value in (*model.graph.inputs, *results)):
         raise CalibrationError(
             f"No name in the calibration table {path} is a tensor of the model. It has "
-            f"{next(iter(table), '')!r}, for example. Use a table made from this ONNX file, or "
+            f"{next(iter(table), '')!r}, for example. Use a table made from this model, or "
             "give samples."
         )
     return table

@@ -39,16 +39,18 @@ def checked(recipe: Recipe, reference: Reference, tolerance: float | None) -> Tr
     if search.passes(first):
         if tolerance is None and first.errors.error > _ALARMING:
             log.warning(
-                "The output %r differs from FP32's by %.0f%%. Set tolerance to keep the most "
-                "sensitive layers in a higher precision.",
+                "The output %r differs from FP32's by %.0f%%. Check the samples' preprocessing "
+                "(scale, mean and std), or set tolerance to keep the most sensitive layers in a "
+                "higher precision.",
                 *(first.errors.worst_output, 100 * first.errors.error),
             )
         return first
     if tolerance is None:
         raise AccuracyError(
-            f"The output {first.errors.worst_output!r} is not finite in reduced precision, and it "
-            f"is in FP32: a value overflows. Set tolerance, which finds the layers to keep in "
-            "FP32, name them in layer_precisions, or try precision='bf16'."
+            f"The output {first.errors.worst_output!r} is not finite: a value overflows in reduced "
+            "precision. Check the samples' preprocessing (scale, mean and std). If it is right, "
+            "set tolerance, which finds the layers to keep in FP32, name them in "
+            "layer_precisions, or try precision='bf16'."
         )
     events.stage(f"The error is {first.errors.error:.3g}: looking for the most sensitive layers")
     found = search.unquantize(first) if recipe.quantizer else search.widen(first)

@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Measure an engine's throughput and latency on the GPU.
 
-    Give it the arguments of `build`. It builds the engine on a miss.
+    Give it the model and parameters of `build`. It builds the engine on a miss.
     """
     read_seconds(seconds)
     device = require_device(params.gpu, "engine-cache bench")  # before a build that may be long

@@ -6,7 +6,8 @@ from engine_cache.cache import EngineCache
 from engine_cache.cli.options import JsonFlag, Timeout, output_option, seconds_of, with_options
 from engine_cache.cli.output import print_json, say
 from engine_cache.display import log
-from engine_cache.engine import destination_of
+from engine_cache.engine import destination_of, output_path
+from engine_cache.errors import ParamsError
 from engine_cache.params import BuildParams
 from engine_cache.sources import Model
 
@@ -36,6 +37,8 @@ def command(
         --calibration '{"images": "photos", "scale": "1/255"}'
     """
     seconds = seconds_of(timeout)
+    if output and save_onnx and output_path(output).resolve() == output_path(save_onnx).resolve():
+        raise ParamsError(f"-o and --save-onnx both name {output}. Give each a file of its own.")
     if save_onnx:  # first, since the graph is of most use when the build fails
         cache.save_onnx(model, params, save_onnx, timeout=seconds)
     engine = cache.get(model, params, timeout=seconds)

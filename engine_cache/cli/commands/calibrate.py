@@ -37,9 +37,9 @@ def command(
     engine-cache calibrate model.onnx -o model.cache \\
         --calibration '{"images": "photos", "scale": "1/255", "method": "entropy"}'
 
-    The table is for trtexec, DeepStream and the like: `build` takes samples directly. It is always
-    INT8, and a table alone is not enough to make one. Shapes come from the samples (for images,
-    from "size"), so the options for them apply only with --constant.
+    The table is for trtexec, DeepStream and the like: `build` takes samples directly. The options
+    are those of `build`, but --precision can only be int8, and --calibration needs samples. Shapes
+    come from those (for images, from "size"), so the options for them apply only with --constant.
     """
     if params.calibration is None or not params.calibration.has_samples:
         raise ParamsError(

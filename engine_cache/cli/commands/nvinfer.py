@@ -77,6 +77,8 @@ def command(
     Run it in DeepStream's container, before the application. A second run changes nothing, and new
     weights or settings replace the file.
     """
+    if dry_run and tensorrt_version is not None:
+        raise ParamsError("--dry-run doesn't look at TensorRT. Leave out --tensorrt-version.")
     options: dict[str, Any] = {
         "calibration": calibration,
         "tolerance": tolerance,
@@ -114,10 +116,10 @@ def command(
         else:
             if not as_json:
                 _describe(config, report)
+    ok = not any("error" in report for report in reports.values())
     if as_json:
-        print_json({"configs": list(reports.values())})
-    if any("error" in report for report in reports.values()):
-        raise typer.Exit(1)
+        print_json({"ok": ok, "configs": list(reports.values())})
+    raise typer.Exit(not ok)
 
 
 def _overrides(texts: list[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from engine_cache.cli.manifest_options import Names, Precisions, Targets, select
 from engine_cache.cli.options import JsonFlag, output_option, with_options
 from engine_cache.cli.output import print_json, say
 from engine_cache.display import size_text
+from engine_cache.engine import output_file
 from engine_cache.errors import ParamsError
 from engine_cache.integrations.manifest_file import Variant
 from engine_cache.integrations.packing import pack
@@ -16,7 +17,7 @@ from engine_cache.integrations.packing import pack
 @with_options
 def command(
     cache: EngineCache,
-    output: Annotated[Path, output_option("FILE", "The bundle to write.")],
+    output: Annotated[str, output_option("FILE", "The bundle to write.")],
     manifest: Annotated[
         Path | None,
         typer.Argument(metavar="MANIFEST", help="Default, unless --key is given: engines.toml."),
@@ -34,18 +35,19 @@ def command(
 
     It builds nothing, so run `warm` first. With ENGINE_CACHE_SECRET set, the bundle is signed.
     """
+    bundle = output_file(output)
     variants: list[Variant] = []
     if manifest or not keys:
         project, variants = select(cache, manifest, names, precisions, targets)
-        if output.exists() and output.samefile(project.path):
+        if bundle.exists() and bundle.samefile(project.path):
             raise ParamsError(f"-o {output} would replace the manifest. Name the bundle with -o.")
     elif precisions or targets:
         raise ParamsError("--precision and --target choose from a manifest. Name one.")
-    packed = pack(cache, variants, keys or (), output)
-    size = output.stat().st_size
+    packed = pack(cache, variants, keys or (), bundle)
+    size = bundle.stat().st_size
     if as_json:
         listed = [{"kind": entry.kind, "key": entry.manifest["key"]} for entry in packed]
-        print_json({"path": output.absolute(), "size": size, "entries": listed})
+        print_json({"path": bundle.absolute(), "size": size, "entries": listed})
     else:
         engines = sum(entry.kind == "engine" for entry in packed)
-        say(f"Packed {engines} engine{'s' * (engines != 1)} into {output} ({size_text(size)}).")
+        say(f"Packed {engines} engine{'s' * (engines != 1)} into {bundle} ({size_text(size)}).")

@@ -13,7 +13,7 @@ def command(
 ) -> None:
     """Say whether `build` would hit and, if not, what differs.
 
-    Give it the arguments of `build`. It builds nothing, and exits with 0 on a miss too.
+    Give it the model and parameters of `build`. It builds nothing, and exits with 0 on a miss too.
     """
     explanation = cache.explain(model, params)
     if as_json:

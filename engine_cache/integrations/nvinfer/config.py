@@ -13,6 +13,7 @@ from engine_cache.errors import ConfigError, ParamsError
 from engine_cache.integrations.nvinfer import models
 from engine_cache.integrations.nvinfer.calibrating import find_calibration
 from engine_cache.integrations.nvinfer.properties import Properties
+from engine_cache.integrations.nvinfer.remedies import DIMS_KEYS
 from engine_cache.integrations.nvinfer.syntax import is_yaml
 from engine_cache.params import SETTINGS, BuildParams
 from engine_cache.sources.darknet import Darknet
@@ -127,8 +128,7 @@ def refuse_clashes(configs: Iterable[NvinferConfig]) -> None:
 
 
 def _input_dims(properties: Properties) -> tuple[int, ...] | None:
-    keys = ("infer-dims", "input-dims", "uff-input-dims")
-    return next(filter(None, map(properties.get, keys)), None)
+    return next(filter(None, map(properties.get, DIMS_KEYS)), None)
 
 
 def _shapes(properties: Properties) -> dict[str, Any]:

@@ -9,9 +9,10 @@ from typing import Any
 from engine_cache.cache import EngineCache, cache_or_default
 from engine_cache.display import log
 from engine_cache.engine import Engine
-from engine_cache.errors import ConfigError, ParamsError
+from engine_cache.errors import CalibrationError, ConfigError, ParamsError
 from engine_cache.integrations.nvinfer import tables
 from engine_cache.integrations.nvinfer.config import NvinferConfig, read_config
+from engine_cache.integrations.nvinfer.remedies import reworded
 from engine_cache.steps.request import request_for
 from engine_cache.target import Target
 
@@ -26,7 +27,8 @@ class Placement:
     table_written: bool
 
     def to_json(self) -> dict[str, Any]:
-        engine = {"key": self.engine.key, "path": str(self.engine.path), "hit": self.engine.hit}
+        engine = {name: getattr(self.engine, name) for name in ("key", "hit", "origin")}
+        engine["path"] = str(self.engine.path)
         written = {"changed": self.changed, "table_written": self.table_written}
         return {**self.config.to_json(), **engine, **written}
 
@@ -53,7 +55,10 @@ def place_engine(
     _require_loadable(config, request.target, tensorrt_version)
     tables.refuse_stale_table(config, request)
 
-    engine = cache.get(config.model, config.params)
+    try:
+        engine = cache.get(config.model, config.params)
+    except (ParamsError, CalibrationError) as error:
+        raise reworded(error, config._properties) from None
     _check_output_names(config, engine, accept_layout)
     _warn_of_spared_layers(config, engine)
     table_written = tables.update_table(config, request, cache)
