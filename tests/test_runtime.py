@@ -86,6 +86,85 @@ def test_large_arrays_of_any_layout_and_many_kept_outputs(cache):
         np.testing.assert_array_equal(result, 2 * array)
 
 
+def test_large_pinned_arrays_are_read_in_place(cache, torch):
+    pinned = torch.empty(2**20, 4).pin_memory()
+    with cache.get(doubler(), BuildParams(batch=(1, 2**19, 2**20))).load() as session:
+        for given in (pinned, pinned.numpy()[1:], pinned.numpy()[3 : 2**19]):
+            pinned.normal_()
+            np.testing.assert_array_equal(session.infer(given)["y"], 2 * np.asarray(given))
+        assert session._channels["x"]._pinned is None
+        strided = pinned.numpy()[::2]
+        np.testing.assert_array_equal(session.infer(strided)["y"], 2 * strided)
+
+
+@pytest.mark.parametrize("half", [0, 1])
+def test_an_array_that_is_only_partly_pinned(cache, torch, half):
+    values = np.random.default_rng(0).standard_normal((2**14, 4), np.float32)
+    cuda, part = torch.cuda.cudart(), np.split(values, 2)[half]
+    with cache.get(doubler(), BuildParams(batch=len(values))).load() as session:
+        assert int(cuda.cudaHostRegister(part.ctypes.data, part.nbytes, 0)) == 0
+        try:
+            np.testing.assert_array_equal(session.infer(values)["y"], 2 * values)
+        finally:
+            cuda.cudaHostUnregister(part.ctypes.data)
+
+
+@pytest.mark.parametrize("ending", ["del kept; assert loaded() is None", "pass"])
+@pytest.mark.parametrize("kept", ["engine", "context"])
+def test_tensorrts_objects_can_outlive_their_session(cache, tmp_path, kept, ending):
+    (path := tmp_path / "model.onnx").write_bytes(doubler())
+    program = f"""
+import gc, weakref, numpy as np
+from engine_cache import BuildParams, EngineCache
+from engine_cache.runtime.cuda import Stream, use_gpu
+from engine_cache.runtime.memory import PinnedBuffer
+stream = Stream(use_gpu(0))
+engine = EngineCache({str(cache.folder)!r}).get({str(path)!r}, BuildParams(batch=(1, 4, 8)))
+with engine.load() as session:
+    session.infer(np.ones((3, 4), np.float32))
+    kept, loaded = session.{kept}, weakref.ref(session.engine)
+del session
+gc.collect()
+context = kept if {kept == "context"} else kept.create_execution_context()
+x, y = (PinnedBuffer(stream.gpu, 32).bytes(32).view(np.float32) for _ in "xy")
+x[:] = range(8)
+context.set_input_shape("x", (2, 4))
+context.set_tensor_address("x", x.ctypes.data)
+context.set_tensor_address("y", y.ctypes.data)
+assert context.execute_async_v3(stream.handle)
+stream.synchronize()
+assert list(y) == list(2 * x)
+del context
+{ending}
+"""
+    subprocess.run([sys.executable, "-X", "faulthandler", "-c", program], check=True)
+
+
+@pytest.mark.parametrize("daemon", [False, True])
+def test_a_thread_may_infer_while_the_main_thread_ends(cache, tmp_path, daemon):
+    (path := tmp_path / "model.onnx").write_bytes(doubler())
+    program = f"""
+import threading, numpy as np
+from engine_cache import BuildParams, EngineCache, GpuError
+session = EngineCache({str(cache.folder)!r}).get({str(path)!r}, BuildParams(batch=2**20)).load()
+x, started = np.ones((2**21, 4), np.float32)[::2], threading.Event()  # strided, so it is staged
+def serve():
+    try:
+        while threading.main_thread().is_alive() or {daemon}:
+            session.infer(x)
+            started.set()
+        x[:] = 2
+        print(session.infer(x)["y"].min())
+    except GpuError as error:
+        assert "closed" in str(error)
+threading.Thread(target=serve, daemon={daemon}).start()
+started.wait()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout == ("" if daemon else "4.0\n")
+
+
 def test_threads_share_a_session(session):
     expected = {seed: session.infer(images(seed, seed))["y"] for seed in range(1, 7)}
     matches = []

@@ -42,13 +42,11 @@ class PinnedBuffer:
         return np.frombuffer(memoryview(memory), np.uint8)
 
 
-def is_pinned(array: "np.ndarray[Any, Any]") -> bool:
-    """Whether a contiguous array lies within one block that CUDA has allocated or registered."""
-    block, start = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID, array.ctypes.data
-    status, first = driver.cuPointerGetAttribute(block, start)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        return False
-    return bool(driver.cuPointerGetAttribute(block, start + array.nbytes - 1) == (status, first))
+def pinned_block(address: int) -> int | None:
+    """Identify the host memory that CUDA has allocated or registered there, if any."""
+    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
+    status, block = driver.cuPointerGetAttribute(attribute, address)
+    return int(block) if status == driver.CUresult.CUDA_SUCCESS else None
 
 
 class OutputPool:

@@ -1,7 +1,7 @@
 """A plan loaded into TensorRT: its engine, its context and RTX's runtime cache."""
 
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine_cache import flavours
 from engine_cache.display import log
@@ -9,6 +9,9 @@ from engine_cache.errors import GpuError, PlanRejectedError
 from engine_cache.params import BuildParams
 from engine_cache.tensors import TensorSpec, dtype_name, shape_of
 from engine_cache.values import ShapeRange
+
+if TYPE_CHECKING:
+    from engine_cache.runtime.cuda import Gpu
 
 _loggers: dict[str, Any] = {}
 
@@ -64,6 +67,16 @@ class LoadedPlan:
             self.context = self.engine.create_execution_context()
         if self.context is None:
             raise self._refusal("TensorRT could not make a context for it")
+
+    def lend_context(self, gpu: "Gpu") -> None:
+        """Let the context outlive `close`.
+
+        The bindings would then destroy its config and kernels after their engine, and crash.
+        """
+        made = [each for each in (self._config, self._kernels) if each is not None]
+        gpu.free_with(self.context, list.clear, made)
+        for each in made:
+            gpu.free_with(each, list.clear, [self.engine])
 
     def runtime_cache(self) -> bytes:
         return bytes(self._kernels.serialize()) if self._kernels else b""

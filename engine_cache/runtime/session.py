@@ -25,6 +25,7 @@ from engine_cache.tensors import TensorSpec
 from engine_cache.values import Shape
 
 _ALIGNMENT = 256  # that TensorRT asks of every address
+_EXIT_SECONDS = 5
 _MAX_IN_FLIGHT = 16  # calls whose inputs are kept alive; a caller further ahead waits
 
 
@@ -53,8 +54,9 @@ class Session:
         self._in_flight: deque[tuple[Event, list[Feed]]] = deque()
         self._lock = threading.RLock()
         self._context_lent = False
+        owned = self._plan, self._stream, self._lock
         self._close = weakref.finalize(
-            self, _release, self._plan, self._stream, len(runtime_cache or b""), save_runtime_cache
+            self, _release, *owned, len(runtime_cache or b""), save_runtime_cache
         )
 
     @property
@@ -66,9 +68,12 @@ class Session:
     @property
     def context(self) -> Any:
         """The IExecutionContext that `infer` uses."""
-        self._require_open()
-        self._context_lent = True
-        return self._plan.context
+        with self._lock:
+            self._require_open()
+            if not self._context_lent:
+                self._plan.lend_context(self._gpu)
+                self._context_lent = True
+            return self._plan.context
 
     def infer(self, inputs: Any, *, stream: Any = None) -> dict[str, Any]:
         """Run the engine on a mapping of inputs by name, or on its only input.
@@ -238,13 +243,17 @@ def _stream_handle(stream: Any) -> int:
 
 
 def _release(
-    plan: LoadedPlan, stream: Stream, loaded: int, save: Callable[[bytes], None] | None
+    plan: LoadedPlan, stream: Stream, lock: Any, loaded: int, save: Callable[[bytes], None] | None
 ) -> None:
-    if os.getpid() != stream.gpu.pid:
+    # At exit, a daemon thread may be in the middle of a call.
+    if os.getpid() != stream.gpu.pid or not lock.acquire(timeout=_EXIT_SECONDS):
         return
-    with stream.gpu:
-        driver.cuStreamSynchronize(stream.handle)
-        kernels = plan.runtime_cache() if save else b""
-        plan.close()
+    try:
+        with stream.gpu:
+            driver.cuStreamSynchronize(stream.handle)
+            kernels = plan.runtime_cache() if save else b""
+            plan.close()
+    finally:
+        lock.release()
     if save and kernels and len(kernels) != loaded:
         save(kernels)

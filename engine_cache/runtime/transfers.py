@@ -1,16 +1,17 @@
-"""Moving one tensor between numpy and the GPU, through pinned memory."""
+"""Moving one tensor between numpy and the GPU."""
 
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from cuda.bindings import driver
 
 from engine_cache.runtime.cuda import Stream, call
-from engine_cache.runtime.memory import DeviceBuffer, PinnedBuffer, is_pinned
+from engine_cache.runtime.memory import DeviceBuffer, PinnedBuffer, pinned_block
+from engine_cache.runtime.race import Race
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 Array = np.ndarray[Any, Any]
 
 # One core copies at a fraction of the bus's speed, so large arrays are staged by several.
-_COPY_THREADS = min(6, len(os.sched_getaffinity(0)))
-_CHUNK_BYTES = 2**21
+_COPY_THREADS = min(8, len(os.sched_getaffinity(0)))
+_PART_BYTES = 2**21
 # A large output is lent in its pinned buffer. A caller who keeps many gets copies instead.
 _LEND_BYTES, _MAX_LENT = 2**19, 3
 
@@ -31,6 +32,21 @@ def _copiers(_pid: int) -> "ThreadPoolExecutor":
     return ThreadPoolExecutor(_COPY_THREADS, "engine-cache-copy")
 
 
+def _parts(size: int) -> int:
+    return max(1, min(_COPY_THREADS, size // _PART_BYTES))
+
+
+def _copy_each(targets: list[Array], sources: list[Array]) -> Iterator[None]:
+    """Yield as each copy ends, in order. This thread makes the first while the others wake."""
+    try:
+        rest = _copiers(os.getpid()).map(np.copyto, targets[1:], sources[1:])
+    except RuntimeError:  # executors take no work once the main thread has ended
+        rest = map(np.copyto, targets[1:], sources[1:])
+    np.copyto(targets[0], sources[0])
+    yield
+    yield from rest
+
+
 class Channel:
     """The buffers of one input or output. They grow to the largest shape that was used."""
 
@@ -39,7 +55,9 @@ class Channel:
         self._device: DeviceBuffer | None = None
         self._pinned: PinnedBuffer | None = None
         self._lent: list[tuple[PinnedBuffer, weakref.ref[Array]]] = []
-        self._uses = 0
+        # Whether our threads beat the driver's own staging depends on the host's memory. The driver
+        # goes first, since pinning costs more than one copy saves, and a restart should be quick.
+        self._race = Race(stream.synchronize)
 
     def device_address(self, size: int) -> int:
         if self._device is None or self._device.size < size:
@@ -55,33 +73,36 @@ class Channel:
 
     def upload(self, array: Array) -> int:
         """Start a copy to the device. The stream must drain before the next upload."""
-        size, stream = array.nbytes, self._stream.handle
+        size, source = array.nbytes, array.ctypes.data
         address = self.device_address(size)
-        self._uses += 1
-        # Pinning memory costs more than it saves on one copy, and a restart should be quick.
-        if size and array.flags.c_contiguous and (self._uses == 1 or is_pinned(array)):
-            call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, size, stream)
+        if not size:
             return address
-        pinned = self.pinned(size)
+        block = pinned_block(source)
+        # The driver refuses a copy that leaves a pinned block.
+        if not array.flags.c_contiguous or block != pinned_block(source + size - 1):
+            self._stage(address, array)
+        elif block is not None or _parts(size) == 1:
+            self._send(address, source, size)
+        else:
+            direct = functools.partial(self._send, address, source, size)
+            self._race.run((direct, functools.partial(self._stage, address, array)), size)
+        return address
+
+    def _send(self, address: int, source: int, size: int) -> None:
+        call(driver.cuMemcpyHtoDAsync, address, source, size, self._stream.handle)
+
+    def _stage(self, address: int, array: Array) -> None:
+        pinned = self.pinned(size := array.nbytes)
         staged = pinned.bytes(size).view(array.dtype).reshape(array.shape)
-        if size < 2 * _CHUNK_BYTES or _COPY_THREADS < 2:
-            np.copyto(staged, array)
-            if size:
-                call(driver.cuMemcpyHtoDAsync, address, pinned.address, size, stream)
-            return address
         if array.flags.c_contiguous:
             array, staged = array.reshape(-1), staged.reshape(-1)
-        row = size // len(array)
-        step = max(1, _CHUNK_BYTES // row, -(-len(array) // (2 * _COPY_THREADS)))
-        pool, starts = _copiers(os.getpid()), range(0, len(array), step)
-        copies = [pool.submit(np.copyto, staged[i : i + step], array[i : i + step]) for i in starts]
-        for start, copy in zip(starts, copies, strict=True):
-            copy.result()  # each part goes over the bus while later ones are still being staged
-            offset, length = start * row, min(step * row, size - start * row)
-            call(
-                driver.cuMemcpyHtoDAsync, address + offset, pinned.address + offset, length, stream
-            )
-        return address
+        row, step = size // len(array), -(-len(array) // _parts(size))
+        starts = range(0, len(array), step)
+        copies = _copy_each(*([whole[i : i + step] for i in starts] for whole in (staged, array)))
+        # Each part goes over the bus while later ones are still being staged.
+        for start, _ in zip(starts, copies, strict=True):
+            offset = start * row
+            self._send(address + offset, pinned.address + offset, min(step * row, size - offset))
 
     def download(self, address: int, size: int) -> Callable[[], Array]:
         """Start a copy to the host. Once the stream drains, the result gives the caller's bytes."""
