@@ -14,6 +14,7 @@ import pytest
 
 from engine_cache import BuildParams, EngineCache, ModelError, ParamsError, StoreError, flavours
 from engine_cache.machine import Device
+from engine_cache.steps import miss
 from engine_cache.steps.loading import runtime_key
 from engine_cache.steps.request import request_for, statistics_key
 from engine_cache.target import Target, choose_backend
@@ -277,6 +278,34 @@ EngineCache({str(cache.folder)!r}).save_onnx({str(model)!r}, None, {str(graph)!r
     cache.save_onnx(model, None, graph)
     assert graph.stat().st_size > weights["w"].nbytes
     assert old.read_text() == "old"
+
+
+def test_a_large_graph_and_its_weights_are_saved_together_or_not_at_all(tmp_path):
+    files = [tmp_path / "work" / name for name in ("g.onnx", "g.onnx.data")]
+    files[0].parent.mkdir()
+    for file in files:
+        file.write_text(file.name)
+    (old := tmp_path / "old").write_text("old")
+    (graph := tmp_path / "g.onnx").symlink_to(old)
+    with pytest.raises(OSError, match="it is a link"):
+        miss._copy_out(files, graph)
+    old.replace(graph)
+    (weights := tmp_path / "g.onnx.data").mkdir()
+    with pytest.raises(StoreError, match=r"g\.onnx\.data: it is not a plain file"):
+        miss._copy_out(files, graph)
+    assert graph.read_text() == "old"
+    weights.rmdir()
+    miss._copy_out(files, graph)
+    assert (graph.read_text(), weights.read_text()) == ("g.onnx", "g.onnx.data")
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder any group")
+def test_a_saved_graph_gets_its_folders_group(cache, tmp_path):
+    (folder := tmp_path / "shared").mkdir()
+    os.chown(folder, -1, 54321)
+    folder.chmod(0o2775)
+    cache.save_onnx(conv_model().SerializeToString(), None, folder / "g.onnx")
+    assert (folder / "g.onnx").stat().st_gid == 54321
 
 
 def test_a_tiny_size_limit_needs_its_unit(monkeypatch):

@@ -169,6 +169,8 @@ def test_doctor_notes_a_layer_or_a_remote_that_is_not_there(tmp_path, monkeypatc
     ("line", "message"),
     [
         ("build m.onnx -o same --save-onnx ./same", "both name same"),
+        ("build m.onnx -o same.data --save-onnx same", "both name same.data"),
+        (f"build m.onnx --save-onnx {'n' * 300}", "its name is too long"),
         ("build m.onnx --save-onnx new/", "names a folder"),
         ("pack -o new/", "names a folder"),
         ("nvinfer pgie.txt --dry-run --tensorrt-version 10.3", "Leave out --tensorrt-version"),

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -38,11 +39,19 @@ def _parts(size: int) -> int:
 
 def _copy_each(targets: list[Array], sources: list[Array]) -> Iterator[None]:
     """Yield as each copy ends, in order. This thread makes the first while the others wake."""
+    undone, locks = dict(enumerate(sources)), [threading.Lock() for _ in sources]
+
+    def copy(index: int) -> None:
+        with locks[index]:  # only once: a pool that fails may still run what it had queued
+            if index in undone:
+                np.copyto(targets[index], undone.pop(index))
+
+    later = range(1, len(sources))
     try:
-        rest = _copiers(os.getpid()).map(np.copyto, targets[1:], sources[1:])
-    except RuntimeError:  # executors take no work once the main thread has ended
-        rest = map(np.copyto, targets[1:], sources[1:])
-    np.copyto(targets[0], sources[0])
+        rest = _copiers(os.getpid()).map(copy, later)
+    except RuntimeError:  # the main thread has ended, or no thread can be started
+        rest = map(copy, later)
+    copy(0)
     yield
     yield from rest
 

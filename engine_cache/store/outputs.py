@@ -20,6 +20,8 @@ def require_place_for(destination: Path) -> None:
         problem = f"{folder} is not a folder"
     elif not os.access(folder, os.W_OK | os.X_OK):
         problem = f"{folder} is not writable"
+    elif len(os.fsencode(path.name)) > os.pathconf(folder, "PC_NAME_MAX"):
+        problem = "its name is too long"
     else:
         return
     raise write_error(destination, OSError(problem))

@@ -1,3 +1,4 @@
+import os
 from typing import Annotated
 
 import typer
@@ -37,7 +38,7 @@ def command(
         --calibration '{"images": "photos", "scale": "1/255"}'
     """
     seconds = seconds_of(timeout)
-    if output and save_onnx and output_path(output).resolve() == output_path(save_onnx).resolve():
+    if output and save_onnx and _real(output) in (_real(save_onnx), _real(f"{save_onnx}.data")):
         raise ParamsError(f"-o and --save-onnx both name {output}. Give each a file of its own.")
     if save_onnx:  # first, since the graph is of most use when the build fails
         cache.save_onnx(model, params, save_onnx, timeout=seconds)
@@ -60,3 +61,7 @@ def command(
         )
     else:
         say(copy or engine.path)
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(output_path(path))

@@ -26,9 +26,9 @@ _KNOWN = (
         "to match.",
     ),
     (
-        r"Either axis could hold the channels: .*?\.(?= Add layout)",
+        r"input_order is nhwc, .*?\.(?= The setting)",
         ("network-input-order",),
-        "Set network-input-order (0 NCHW, 1 NHWC).",
+        "This key states the model's layout, and does not change it. Use 0 for NCHW.",
     ),
 )
 
