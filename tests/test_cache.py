@@ -14,9 +14,9 @@ import pytest
 
 from engine_cache import BuildParams, EngineCache, ModelError, ParamsError, StoreError, flavours
 from engine_cache.machine import Device
-from engine_cache.steps import miss
 from engine_cache.steps.loading import runtime_key
 from engine_cache.steps.request import request_for, statistics_key
+from engine_cache.store.outputs import copy_model
 from engine_cache.target import Target, choose_backend
 from tests.support import cli, cli_json, conv_model, make_model, node, save
 
@@ -288,14 +288,14 @@ def test_a_large_graph_and_its_weights_are_saved_together_or_not_at_all(tmp_path
     (old := tmp_path / "old").write_text("old")
     (graph := tmp_path / "g.onnx").symlink_to(old)
     with pytest.raises(OSError, match="it is a link"):
-        miss._copy_out(files, graph)
+        copy_model(files, graph)
     old.replace(graph)
     (weights := tmp_path / "g.onnx.data").mkdir()
     with pytest.raises(StoreError, match=r"g\.onnx\.data: it is not a plain file"):
-        miss._copy_out(files, graph)
+        copy_model(files, graph)
     assert graph.read_text() == "old"
     weights.rmdir()
-    miss._copy_out(files, graph)
+    copy_model(files, graph)
     assert (graph.read_text(), weights.read_text()) == ("g.onnx", "g.onnx.data")
 
 

@@ -62,7 +62,7 @@ def explain_miss(tiers: Tiers, request: Request) -> Explanation:
         nearest = min(related, key=lambda entry: _distance(request, entry))
         reasons = tuple(request.key.changes_from(nearest.key, DEFAULTS))
         return Explanation(digest, False, reasons, nearest.manifest["key"])
-    empty = (f"the layer {at.path} holds no cache" for at in tiers.local[1:] if not at.exists())
+    empty = (f"the layer {at.path} holds no cache" for at in tiers.absent_layers())
     return Explanation(digest, False, (f"the cache has no engine for {request.label}", *empty))
 
 

@@ -23,7 +23,7 @@ from engine_cache.steps.tables import Stamp, model_digest, warn_of_stale_table, 
 from engine_cache.store.digests import FileChangedError, signature
 from engine_cache.store.entries import FILES, Entry
 from engine_cache.store.locks import build_slot
-from engine_cache.store.outputs import replacing, require_place_for
+from engine_cache.store.outputs import copy_model
 from engine_cache.store.tiers import Tiers
 from engine_cache.store.turn import Turn
 
@@ -66,20 +66,9 @@ def export(
             if task == "save_table":
                 write_stamped(written, destination, Stamp(model_digest(request)))
             else:
-                _copy_out(sorted(written.parent.iterdir()), destination)
+                copy_model(sorted(written.parent.iterdir()), destination)
         except OSError as error:
             raise write_error(destination, error) from None
-
-
-def _copy_out(files: list[Path], destination: Path) -> None:
-    """Replace nothing until a model and its weights have both arrived, and the model last."""
-    if len(files) > 1 and destination.is_symlink():
-        raise OSError("it is a link, and this model's weights would not lie beside its target")
-    with contextlib.ExitStack() as stack:
-        for file in files:
-            require_place_for(place := destination.with_name(file.name))
-            # A renamed file would keep the cache's group.
-            shutil.copyfile(file, stack.enter_context(replacing(place)))
 
 
 def _require_intact(tiers: Tiers, request: Request, work: Path, links: dict[str, str]) -> None:

@@ -1,7 +1,8 @@
-"""Files that a user asks for outside the cache: plans, bundles and tables."""
+"""Files that a user asks for outside the cache: plans, graphs, bundles and tables."""
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,3 +42,14 @@ def replacing(destination: Path) -> Iterator[Path]:
         aside.replace(destination)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def copy_model(files: list[Path], destination: Path) -> None:
+    """Replace nothing until a model and its weights have both arrived, and the model last."""
+    if len(files) > 1 and destination.is_symlink():
+        raise OSError("it is a link, and this model's weights would not lie beside its target")
+    with contextlib.ExitStack() as stack:
+        for file in files:
+            require_place_for(place := destination.with_name(file.name))
+            # A renamed file would keep the cache's group.
+            shutil.copyfile(file, stack.enter_context(replacing(place)))

@@ -43,6 +43,9 @@ class Tiers:
     def count_hit(self, entry: Entry) -> None:
         self.index.count(hits=1, saved_ms=round(1000 * entry.manifest["seconds"]))
 
+    def absent_layers(self) -> Iterator[Folder]:
+        return (layer for layer in self.local[1:] if not layer.exists())
+
     def find(self, kind: str, digest: str, unless: Entry | None = None) -> Entry | None:
         """Return a whole local entry, pinned. It takes no lock and needs no write access.
 

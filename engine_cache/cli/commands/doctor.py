@@ -39,8 +39,7 @@ def command(cache: EngineCache, as_json: JsonFlag = False) -> None:
         notes.append(f"There is no GPU ({gpus.problem}). RTX can build engines here, not run them.")
     notes += [
         f"The layer {layer.path} holds no cache. Check ENGINE_CACHE_LAYERS."
-        for layer in cache._tiers.local[1:]
-        if not layer.exists()
+        for layer in cache._tiers.absent_layers()
     ]
     if (folder := remote_folder(settings.remote or "")) and not folder.exists():
         notes.append(f"The remote {folder} does not exist yet. Check its path.")

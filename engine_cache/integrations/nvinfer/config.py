@@ -12,8 +12,7 @@ from engine_cache.engine import deepstream_name
 from engine_cache.errors import ConfigError, ParamsError
 from engine_cache.integrations.nvinfer import models
 from engine_cache.integrations.nvinfer.calibrating import find_calibration
-from engine_cache.integrations.nvinfer.properties import Properties
-from engine_cache.integrations.nvinfer.remedies import DIMS_KEYS
+from engine_cache.integrations.nvinfer.properties import DIMS_KEYS, Properties
 from engine_cache.integrations.nvinfer.syntax import is_yaml
 from engine_cache.params import SETTINGS, BuildParams
 from engine_cache.sources.darknet import Darknet

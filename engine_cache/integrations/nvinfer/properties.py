@@ -106,6 +106,9 @@ _READERS: dict[str, Callable[[str], Any]] = {
 }
 
 
+DIMS_KEYS = ("infer-dims", "input-dims", "uff-input-dims")
+
+
 class Properties:
     """One config's values, and the notes that reading it gives rise to."""
 

@@ -3,9 +3,8 @@
 import re
 
 from engine_cache.errors import EngineCacheError
-from engine_cache.integrations.nvinfer.properties import Properties
+from engine_cache.integrations.nvinfer.properties import DIMS_KEYS, Properties
 
-DIMS_KEYS = ("infer-dims", "input-dims", "uff-input-dims")
 # What starts the message and states the cause, the keys at fault, and the remedy.
 _KNOWN = (
     (
