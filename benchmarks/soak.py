@@ -103,8 +103,12 @@ def used_mib():
     return (total - free) // 2**20
 
 
+def count_contexts(server):
+    return sum(len(session._lanes.ready) for session in server._dispatcher._sessions)
+
+
 def soak(engines, known, seconds):
-    after_swaps, before_swaps = [], []
+    after_swaps, before_swaps, contexts = [], [], []
     with engines[0].serve(pad=PAD) as server, ThreadPoolExecutor(THREADS + 1) as pool:
         callers, start = Callers(server, known), time.monotonic()
         running = [pool.submit(callers.in_thread, -1 - seed) for seed in range(THREADS)]
@@ -113,6 +117,7 @@ def soak(engines, known, seconds):
             for number in range(1, SWAPS + 2):
                 time.sleep(max(0, start + number * seconds / (SWAPS + 1) - time.monotonic()))
                 before_swaps.append(used_mib())
+                contexts.append(count_contexts(server))
                 if number <= SWAPS:
                     server.swap(engines[number % len(engines)])
                     after_swaps.append(used_mib())
@@ -127,6 +132,7 @@ def soak(engines, known, seconds):
         "mean batch": stats.requests / sum(stats.batch_sizes.values()),
         "memory is of": "this process" if own_mib() else "the whole GPU",
         "GPU MiB before each swap": before_swaps,
+        "shapes with a context before each swap": contexts,
         "GPU MiB after each swap": after_swaps,
         "GPU MiB after closing": used_mib(),
     }

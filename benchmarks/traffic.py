@@ -245,12 +245,18 @@ def concurrent(name, session, server, peer, count):
     requests = [first_request(name)] * 8
     most = session.inputs[0].profile.max[0]
     ready_made = {key: np.concatenate([a] * min(count, most)) for key, a in requests[0].items()}
+    lock = threading.Lock()
+
+    def in_turn(request):  # onnxruntime allows a session with CUDA graphs one call at a time
+        with lock:
+            return peer(request)
+
     return {
         "server.ainfer": lambda s: callers.tasks(server.ainfer, requests, count, s),
         "server.infer": lambda s: callers.threads(server.infer, requests, count, s),
         "small batcher": lambda s: callers.batched(session.infer, most, requests, count, s),
         "session.infer": lambda s: callers.threads(session.infer, requests, count, s),
-        "provider": lambda s: callers.threads(peer, requests, count, s),
+        "provider": lambda s: callers.threads(in_turn, requests, count, s),
         "ready-made": lambda s: callers.looping(session.infer, [ready_made], s),
     }
 
