@@ -53,6 +53,12 @@ class Lanes:
         # A shape in an input's values, or one that the data decides, is no part of a graph.
         self._is_possible = graphs and not plan.on_host
         self._is_varied = self._is_possible and bool(remembered)
+        # RTX's own graph takes 25 µs longer to launch. With fixed shapes it swaps no kernels.
+        self._prefers_our_graph = (
+            self._is_possible
+            and flavours.records_own_graphs(plan.backend)
+            and not any(-1 in spec.shape for spec in plan.inputs + plan.outputs)
+        )
         self._at_once = self._is_lent = self._has_failed = False
         self._thread: threading.Thread | None = None
         self._wanted, self._stopping = threading.Event(), False
@@ -107,8 +113,9 @@ class Lanes:
     def keep_to_general(self) -> None:
         """Use one context from now on, since the user has it."""
         self.clear()
-        self._is_lent, was_varied, self._is_varied = True, self._is_varied, False
-        if was_varied:
+        needs_another = self._is_varied or self._prefers_our_graph
+        self._is_lent, self._is_varied, self._prefers_our_graph = True, False, False
+        if needs_another:
             self.renew_general()
 
     def clear(self) -> None:
@@ -145,6 +152,8 @@ class Lanes:
             return self._launcher(_GENERAL.get(way, way) if self._is_possible else way, "none")
         if not self._graphs:
             return self._launcher(way, "none")
+        if self._prefers_our_graph and (launcher := self._launcher(way, "ours")).can_be_recorded():
+            return launcher
         by_rtx = flavours.records_own_graphs(self._plan.backend)
         return self._launcher(way, "rtx" if by_rtx else "ours")
 

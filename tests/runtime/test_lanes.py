@@ -66,6 +66,16 @@ def test_one_shape_needs_no_thread_and_no_second_context(cache):
         assert (session._lanes.ready, session._lanes._thread) == ({}, None)
 
 
+def test_fixed_shapes_replay_a_graph_of_ours_until_the_context_is_lent(cache):
+    with cache.get(doubler(), BuildParams(batch=3)).load() as session:
+        double(session, [3] * 5)
+        assert session._lanes.general.replay.is_recorded
+        assert len(session._lanes._made) == 1
+        context = session.context
+        double(session, [3] * 5)
+        assert session.context is context
+
+
 def test_graphs_survive_buffers_that_grow(cache):
     params = BuildParams(batch=(1, 4, 2**16))
     with cache.get(doubler(), params).load() as session:
