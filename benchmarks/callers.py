@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -34,6 +36,29 @@ def threads(infer, requests, count, seconds):
 
     with ThreadPoolExecutor(count) as pool:
         return sum(pool.map(call, range(count))) / (time.perf_counter() - start)
+
+
+def only_waiting(count, seconds, batch_seconds=0.0004):
+    """The limit of any server for threads: its batches only sleep, and it copies nothing."""
+    waiting = SimpleQueue()
+
+    def serve():
+        while first := waiting.get():
+            group = [first, *(waiting.get() for _ in range(waiting.qsize()))]
+            time.sleep(batch_seconds)
+            for latch in group:
+                latch.release()
+
+    def infer(_):
+        (latch := threading.Lock()).acquire()
+        waiting.put(latch)
+        return latch.acquire()
+
+    threading.Thread(target=serve).start()
+    try:
+        return threads(infer, [None], count, seconds)
+    finally:
+        waiting.put(None)
 
 
 async def _tasks(ainfer, requests, count, seconds):

@@ -40,7 +40,7 @@ REHEARSING = os.environ.get("ENGINE_CACHE_BENCHMARK_REHEARSAL") == "1"
 RUNS_ENGINES = REHEARSING or bool(machine.gpus().devices)
 # Of a relative error. TF32 cuts off bits, where FP16 rounds them, and so shrinks all scores.
 ROUNDED, UNROUNDED = 0.04, 1e-3
-NOISY_CALLS, NOISY_SECONDS = 40, 10
+NOISY_CALLS, NOISY_SECONDS = 40, 5
 
 
 def detector_model(class_bias):
@@ -219,7 +219,7 @@ def voice(cache, measuring):
         "input_lengths": np.array([100]),
         "scales": np.array([0, 1, 0], np.float32),  # no noise
     }
-    params = BuildParams(shapes={"input": "1x8:1x64:1x256"}, tf32=False)
+    params = BuildParams(shapes={"input": "1x8:1x64:1x256"})
     ours = ready(cache, path, params, feeds)
     noisy = {**feeds, "scales": np.array([0.667, 1, 0.8], np.float32)}  # Piper's defaults
     return measuring and with_error(cache, ours, path, params, feeds, noisy)
@@ -248,7 +248,10 @@ def with_error(cache, ours, path, params, feeds, noisy=None):
     split, result["rounds of the stored timing"] = split_of(cache, path, params)
     result["seconds by part"] = seconds_by_part(split, feeds, 5)
     errors = list(map(relative_error, split.infer(feeds).values(), plain.run(None, feeds)))
-    result |= {"the split's relative errors": errors, "right": max(errors) < UNROUNDED}
+    is_right = max(errors) < (ROUNDED if params.tf32 else UNROUNDED)
+    result |= {"the split's relative errors": errors, "right": is_right}
+    pairs = zip(ours.run(None, feeds), plain.run(None, feeds), strict=True)
+    result["the session's relative errors"] = [relative_error(*pair) for pair in pairs]
     calls, end = [], time.monotonic() + NOISY_SECONDS
     while noisy and len(calls) < NOISY_CALLS and time.monotonic() < end:
         known, seconds = walk(split, noisy)

@@ -171,11 +171,13 @@ def device_tensors(engine):
         return milliseconds(work)
 
 
-def kind_of_call(session, request):
+def kind_of_call(session, request, seen):
     """Say what a call will have to do, so that the slow ones can be explained."""
     shapes = tuple(array.shape for array in request.values())
     if (lane := session._lanes.ready.get(shapes)) is None:
-        return "calls on the general context"
+        is_new = shapes not in seen
+        seen.add(shapes)
+        return f"{'first' if is_new else 'later'} calls at a length on the general context"
     if lane.replays(shapes):
         return "calls that replay a graph"
     return "calls that record a graph" if lane._runs else "first calls on a new context"
@@ -202,9 +204,9 @@ def restart(folder, name, contender, calls):
             return session.run(None, request)
 
     run(request)
-    first, times = time.perf_counter() - start, {}
+    first, times, seen = time.perf_counter() - start, {}, set()
     for request in later:
-        kinds = [kind_of_call(session, request)] if contender == "engine_cache" else []
+        kinds = [kind_of_call(session, request, seen)] if contender == "engine_cache" else []
         start = time.perf_counter()
         run(request)
         seconds = time.perf_counter() - start
@@ -254,6 +256,7 @@ def concurrent(name, session, server, peer, count):
     return {
         "server.ainfer": lambda s: callers.tasks(server.ainfer, requests, count, s),
         "server.infer": lambda s: callers.threads(server.infer, requests, count, s),
+        "threads that only wait": lambda s: callers.only_waiting(count, s),
         "small batcher": lambda s: callers.batched(session.infer, most, requests, count, s),
         "session.infer": lambda s: callers.threads(session.infer, requests, count, s),
         "provider": lambda s: callers.threads(in_turn, requests, count, s),

@@ -20,7 +20,7 @@ from engine_cache.builder.compiling.range_ends import require_runnable_ends
 from engine_cache.builder.head_start import Compiled
 from engine_cache.builder.job import Job
 from engine_cache.display import log
-from engine_cache.errors import BuildError, ModelError
+from engine_cache.errors import BuildError, ModelError, ParamsError
 from engine_cache.process import events
 from engine_cache.spec.profiles import Profile, resolve_profiles
 
@@ -55,26 +55,39 @@ def _without_loops(graph: Graph, job: Job) -> Graph | None:
     return replace(graph, path=path)
 
 
-def _unrounded(path: Path, work: Path) -> Path | None:
-    """Only for TensorRT: the check, the trial and a saved graph know each convolution whole."""
-    from engine_cache.graph.io import load_model, save_model
-    from engine_cache.graph.mending.unrounded import unround_convolutions
-
-    if not unround_convolutions(model := load_model(path, lazily=True)):
-        return None
-    save_model(model, rewritten := work / "unrounded.onnx")
-    return rewritten
-
-
 def compile_file(profiles: list[Profile] | None, job: Job, path: Path) -> Compiled:
     """With no profiles, they follow from the inputs as TensorRT reads them."""
-    if not (job.must_undo_tf32 and (rewritten := _unrounded(path, job.work))):
+    if not job.must_undo_tf32:
         return _parse_and_compile(profiles, job, path)
+    rewritten, rounded = _unrounded(path, profiles, job.work)
     try:
-        return _parse_and_compile(profiles, job, rewritten)
+        compiled = _parse_and_compile(profiles, job, rewritten)
     except (BuildError, ModelError):
-        _parse_and_compile(profiles, job, path)  # whose error names only the user's own nodes
+        if rewritten != path:
+            _parse_and_compile(profiles, job, path)  # whose error names only the user's own nodes
         raise
+    # Only now, since a model that TensorRT can't take may yet be split into parts that obey.
+    if rounded and not job.params.tf32:
+        raise ParamsError(
+            f"TensorRT-RTX would ignore tf32=False for the node {rounded[0]}.",
+            "Leave it out, export that node as plain products, or build with classic TensorRT.",
+            setting="tf32",
+        )
+    return compiled
+
+
+def _unrounded(path: Path, profiles: list[Profile] | None, work: Path) -> tuple[Path, list[str]]:
+    """Return a graph for TensorRT alone, and the nodes in it that still round."""
+    from engine_cache.graph.io import load_model, save_model
+    from engine_cache.graph.mending.recurrent import unroll_single_steps
+    from engine_cache.graph.mending.unrounded import always_rounded, unround_products
+
+    model = load_model(path, lazily=True)
+    if profiles:
+        unroll_single_steps(model, profiles)
+    if unround_products(model):
+        save_model(model, path := work / "unrounded.onnx")
+    return path, [f"{n.name!r} ({n.op_type})" for n in always_rounded(model.graph.all_nodes())]
 
 
 def _parse_and_compile(profiles: list[Profile] | None, job: Job, path: Path) -> Compiled:

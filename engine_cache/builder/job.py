@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from engine_cache.spec.file_params import functions_in
-from engine_cache.spec.flavours import always_rounds_convolutions
+from engine_cache.spec.flavours import always_rounds_products
 from engine_cache.spec.params import BuildParams
 from engine_cache.spec.sources import KINDS, Kind, class_of
 from engine_cache.spec.sources.functions import UserFunction
@@ -33,10 +33,10 @@ class Job:
 
     @property
     def must_undo_tf32(self) -> bool:
-        """Whether TF32 is not wanted, and TensorRT would use it for convolutions all the same."""
+        """Whether TF32 is not wanted, and TensorRT would use it all the same."""
         target = self.target
         is_unwanted = not self.params.tf32 or target.tf32_override == "0"
-        return is_unwanted and always_rounds_convolutions(target.backend, target.architecture)
+        return is_unwanted and always_rounds_products(target.backend, target.architecture)
 
     def functions(self) -> list[UserFunction]:
         """Return the user's code that the job runs, in the order of its key parts."""

@@ -21,7 +21,7 @@ from engine_cache.builder.compiling.compile import (
     Plan,
     compile_network,
     input_dims,
-    refuse_rounded_convolutions,
+    refuse_rounded_products,
 )
 from engine_cache.builder.compiling.libraries import require_keyed_tensorrt
 from engine_cache.builder.compiling.network import new_network
@@ -210,7 +210,7 @@ def _from_function(job: Job) -> Plan:
     network = new_network(job.params, job.target)
     _weights = fill_network(job.source, network.trt, network.definition, job.params)
     if job.must_undo_tf32 and not job.params.tf32:
-        refuse_rounded_convolutions(network)
+        refuse_rounded_products(network)
     profiles = resolve_profiles(input_dims(network), job.params)
     events.stage(f"Compiling with TensorRT {job.target.version}")
     return compile_network(network, job.params, job.target, profiles, job.timing_cache)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from engine_cache.builder.contest import contest
+from engine_cache.builder.contest import contest, seconds_for_a_new_size
 from engine_cache.builder.job import Job
 from engine_cache.builder.passes import Phase, Task, run_passes
 from engine_cache.builder.prepare import load_graph, require_dims
@@ -21,6 +21,7 @@ from engine_cache.graph import reference
 from engine_cache.graph.before_splitting import drop_hopeless_boxes, switches_of
 from engine_cache.graph.edits.fold import fix_inputs
 from engine_cache.graph.io import load_model, save_model
+from engine_cache.graph.mending.unrounded import always_rounded
 from engine_cache.graph.names import match_layers
 from engine_cache.graph.partition import Step, inside, model_of, partition
 from engine_cache.graph.precision.half_operators import PRODUCTS, kind
@@ -54,7 +55,8 @@ def write_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
         sizes = _watcher(model, results, work)(_probe(model, job, profiles[0]))
         steps = partition(model.graph, rejected, {node: _work(node, sizes) for node in model.graph})
         engines = [step for step in steps if step.is_engine]
-        ranges = _ranges(model, [v for step in engines for v in step.inputs], profiles, job)
+        fed = [value for step in engines for value in step.inputs]
+        ranges, sized_by_data = _ranges(model, fed, profiles, job)
     except BuildError as error:
         if error.code == OUT_OF_MEMORY:
             raise
@@ -73,7 +75,9 @@ def write_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
         save_model(part, path := work / f"{payload['name']}.part{number}.onnx")
         if not step.is_engine and Path(f"{path}.data").exists():
             return {"refusal": "What TensorRT can't take of it has over 1 GiB of weights."}
-        described.append({"path": str(path), "profiles": own, **_describe(step)})
+        described.append(
+            {"path": str(path), "profiles": own, **_describe(step, steps[number:], sized_by_data)}
+        )
     outputs = [value.name for value in model.graph.outputs]
     return {"steps": described, "outputs": outputs, "assumed": assumed}
 
@@ -98,9 +102,13 @@ def _settle_branches(
     return assumed
 
 
-def _describe(step: Step) -> dict[str, Any]:
+def _describe(step: Step, later: Sequence[Step], sized_by_data: set[ir.Value]) -> dict[str, Any]:
+    decides_sizes = any(not sized_by_data.isdisjoint(each.inputs) for each in later)
+    can_be_exact = not always_rounded(inner for node in step.nodes for inner in inside(node))
     return {
         "is_engine": step.is_engine,
+        "is_sized_by_data": not sized_by_data.isdisjoint(step.inputs),
+        "keeps_digits": decides_sizes and can_be_exact,
         "nodes": [node.name for node in step.nodes if node.op_type != "Constant"],
         "layers": [inner.name for node in step.nodes for inner in inside(node)],
         "inputs": [value.name for value in step.inputs],
@@ -170,10 +178,13 @@ def _work(node: ir.Node, sizes: Sizes) -> float:
 
 def _ranges(
     model: ir.Model, values: Sequence[ir.Value], profiles: Sequence[Profile], job: Job
-) -> list[dict[ir.Value, ShapeRange]]:
-    """Return the ranges of tensors in each profile, by running the model at its three ends."""
+) -> tuple[list[dict[ir.Value, ShapeRange]], set[ir.Value]]:
+    """Return the ranges of tensors in each profile, and the tensors whose size the data decides.
+
+    Both come from running the model at each profile's three ends.
+    """
     inner = [value for value in dict.fromkeys(values) if not value.is_graph_input()]
-    watch, found = _watcher(model, inner, job.work), []
+    watch, found, sized_by_data = _watcher(model, inner, job.work), [], set()
     for profile in profiles:
         ends = []
         for end in ShapeRange._fields if inner else ():
@@ -185,7 +196,8 @@ def _ranges(
                 ends[-1].append(watch({name: np.asarray(a) for name, a in zeros.items()}))
         ranges = {value: profile[str(value.name)] for value in model.graph.inputs}
         found.append(ranges | {v: _range([[run[v] for run in end] for end in ends]) for v in inner})
-    return found
+        sized_by_data |= {v for v in inner for end in ends if len({run[v] for run in end}) > 1}
+    return found, sized_by_data
 
 
 def _range(ends: Sequence[Sequence[Shape]]) -> ShapeRange:
@@ -216,6 +228,7 @@ def time_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
     events.stage("Timing the parts")
     with contextlib.ExitStack() as stack:
         sessions: list[Session] = []
+        waits: list[float] = []
 
         def on_cpu(model: ir.Model) -> Callable[[Feeds], Feeds]:
             return partial(
@@ -227,6 +240,8 @@ def time_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
                 return on_cpu(load_model(Path(step["path"])))
             plan = Path(step["path"]).read_bytes()
             sessions.append(stack.enter_context(Session(plan, job.params, **step["way"])))
+            if step["is_sized_by_data"]:
+                waits.append(seconds_for_a_new_size(sessions[-1].infer, sessions[-1].inputs))
             return sessions[-1].infer
 
         steps = [(runner(step), step["inputs"]) for step in payload["steps"]]
@@ -240,7 +255,7 @@ def time_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
             return sum(len(session._runtime_cache()) for session in sessions)
 
         try:
-            rounds = contest(in_turn, partial(on_cpu(model), feeds), kernels)
+            rounds = contest(in_turn, partial(on_cpu(model), feeds), kernels, sum(waits))
         except InputError as error:
             return {"refusal": f"Its parts don't fit together: {error}"}
     if rounds.parts_win:
@@ -249,4 +264,6 @@ def time_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
         f"Split, it takes {1000 * min(rounds.parts):.2f} ms on this GPU, and whole in onnxruntime "
         f"{1000 * min(rounds.whole):.2f} ms."
     )
+    if sum(waits) > min(rounds.whole):
+        refusal += " TensorRT has to prepare a part anew for each size that the data gives it."
     return {**rounds._asdict(), "refusal": refusal}

@@ -36,7 +36,7 @@ from engine_cache.spec import privacy
 from engine_cache.spec.deadline import Deadline
 from engine_cache.spec.declaration import Stage
 from engine_cache.spec.key import Key
-from engine_cache.spec.params import BuildParams, bearing_on
+from engine_cache.spec.params import BuildParams, bearing_on, is_lowered
 from engine_cache.spec.patterns import matching
 from engine_cache.spec.sources import KINDS
 from engine_cache.spec.target import Target
@@ -252,7 +252,9 @@ def _build(tiers: Tiers, request: Request, turn: Turn, obtain: Obtain) -> Parts 
     found = _search(tiers, request, turn.scratch(), turn.deadline, builds)
     steps, data = [], bytearray()
     for step in found.get("steps", ()):
-        stored = {name: step[name] for name in ("is_engine", "inputs", "outputs")}
+        stored = {
+            name: step[name] for name in ("is_engine", "is_sized_by_data", "inputs", "outputs")
+        }
         if step["is_engine"]:
             engine = engines[step["path"]]
             params = replace(engine.params, backend=request.target.backend).to_json()
@@ -335,6 +337,8 @@ def _search(
 def _params_of(step: Step, whole: BuildParams) -> BuildParams:
     rules = {p: to for p, to in whole.layer_precisions.items() if matching(p, step["layers"])}
     own = {**dict.fromkeys(_SPENT), "layer_precisions": rules, "profiles": step["profiles"]}
+    if step["keeps_digits"] and not is_lowered(whole):
+        own["tf32"] = False  # its numbers become sizes, such as how long a voice holds each sound
     return replace(whole, **own)
 
 

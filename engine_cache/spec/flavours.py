@@ -177,8 +177,8 @@ def records_own_graphs(backend: str) -> bool:
     return backend == "rtx"
 
 
-def always_rounds_convolutions(backend: str, architecture: str) -> bool:
-    """RTX multiplies FP32 convolutions in TF32 whatever its flag says. Turing has no TF32."""
+def always_rounds_products(backend: str, architecture: str) -> bool:
+    """RTX multiplies FP32 values in TF32 whatever its flag says. Turing has no TF32."""
     return backend == "rtx" and architecture != "sm_75"
 
 

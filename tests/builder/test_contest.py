@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from engine_cache.builder import contest
+from engine_cache.spec.tensors import TensorSpec
+from engine_cache.spec.values import ShapeRange
 
 
 @pytest.fixture
@@ -14,7 +16,7 @@ def race(monkeypatch):
     state = SimpleNamespace(now=0.0, calls=0)
     monkeypatch.setattr(contest, "time", SimpleNamespace(monotonic=lambda: state.now))
 
-    def run(parts, whole, compiling=0):
+    def run(parts, whole, compiling=0, wait=0):
         parts, whole = (itertools.chain(s, itertools.repeat(s[-1])) for s in (parts, whole))
 
         def run_parts():
@@ -24,7 +26,8 @@ def race(monkeypatch):
         def run_whole():
             state.now += next(whole)
 
-        return contest.contest(run_parts, run_whole, lambda: min(state.calls, compiling)), state.now
+        rounds = contest.contest(run_parts, run_whole, lambda: min(state.calls, compiling), wait)
+        return rounds, state.now
 
     return run
 
@@ -43,3 +46,23 @@ def test_a_busy_moment_decides_for_neither_side(race):
 def test_a_slower_split_loses_in_good_time(race, compiling, most_seconds):
     rounds, seconds = race([0.05], [0.04], compiling)
     assert not rounds.parts_win and seconds < most_seconds
+
+
+def test_a_split_that_waits_at_each_new_size_loses_at_once(race):
+    rounds, seconds = race([0.01], [0.1], compiling=10**9, wait=4)
+    assert not rounds.parts_win and seconds < 2
+    assert race([0.01], [0.1], wait=0.02)[0].parts_win
+
+
+@pytest.mark.parametrize(("by_size", "wait"), [([9, 4, 4], 4), ([9, 0, 0], 0)])
+def test_the_wait_is_what_every_new_size_costs(monkeypatch, by_size, wait):
+    clock, costs, seen = SimpleNamespace(now=0), iter(by_size), set()
+    monkeypatch.setattr(contest, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def infer(feeds):
+        clock.now += 1 + (0 if feeds["x"].shape in seen else next(costs))
+        seen.add(feeds["x"].shape)
+
+    spec = TensorSpec("x", "float32", (2, -1), (ShapeRange((2, 1), (2, 10), (2, 40)),), "chw")
+    assert contest.seconds_for_a_new_size(infer, [spec]) == wait
+    assert seen == {(2, 11), (2, 12), (2, 13)}

@@ -65,6 +65,8 @@ def test_a_part_sized_by_the_data_gets_a_range_and_keeps_to_it(built, cache, tmp
     parts, _ = built(model := picker(tmp_path / "m.onnx"), batch=(1, 16, 32))
     assert kinds(parts) == "ToT"
     assert parts.engines[0].manifest["rows"]["verdict"] == "independent"
+    assert [engine.params.tf32 for engine in parts.engines.values()] == [False, True]
+    assert [parts.steps[n]["is_sized_by_data"] for n in parts.engines] == [False, True]
     (span,) = parts.engines[2].inputs[0].profiles
     assert span.min == (1, 64) and span.max[0] >= 32
     session, feeds = InferenceSession(model, cache=cache), {"x": normal(32, 64)}

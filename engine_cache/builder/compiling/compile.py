@@ -164,12 +164,12 @@ def _set_options(network: Network, params: BuildParams) -> None:
             config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
 
 
-def refuse_rounded_convolutions(network: Network) -> None:
-    kinds = network.trt.LayerType.CONVOLUTION, network.trt.LayerType.DECONVOLUTION
+def refuse_rounded_products(network: Network) -> None:
+    kinds = "ATTENTION_INPUT", "CONVOLUTION", "DECONVOLUTION", "EINSUM", "MATRIX_MULTIPLY"
     for layer in network.layers:
-        if layer.type in kinds and dtype_name(layer.get_input(0).dtype) == "float32":
+        if layer.type.name in kinds and dtype_name(layer.get_input(0).dtype) == "float32":
             raise ParamsError(
-                f"TensorRT-RTX would ignore tf32=False for the convolution {layer.name!r}.",
+                f"TensorRT-RTX would ignore tf32=False for the layer {layer.name!r}.",
                 "Leave it out, give the model as ONNX, or build with classic TensorRT.",
                 setting="tf32",
             )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _NUMBERING = re.compile(r"_myl\d+_\d+$")
 _JOINT = re.compile(r" ?\+ ?| \|\| ")
-_ADDED = re.compile(r"(.+)/(?:Conv|ConvTranspose|Cast|Sub|Add)(?:_\d+)?")  # for tf32=False
+_ADDED = re.compile(r"(.+)/(?:Cast|Concat|Reshape|Sub|Unsqueeze)(?:_\d+)?")  # for tf32=False
 _SOURCE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", re.DOTALL)
 
 
