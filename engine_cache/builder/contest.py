@@ -1,25 +1,24 @@
 """Timing a split model against the whole one, for a decision that is stored."""
 
-import contextlib
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from engine_cache.errors import InputError
 from engine_cache.spec.tensors import TensorSpec
+from engine_cache.spec.values import Shape
 
 _ROUND_SECONDS, _ROUND_CALLS, _FEWEST_ROUNDS = 0.1, 3, 3
 # A session takes some calls to settle on a context, and RTX compiles in the background.
 _STEADY_ROUNDS, _STEADY_SECONDS = 5, 3.0
 _MOST_SECONDS = 60.0
 _GAIN = 0.9  # a round that takes less than this share of the best one is no noise
-_NEW_SIZES = 3
+_NEW_SIZES, _CALLS_THAT_COUNT = 3, 1000
 
 Call = Callable[[], object]
+Feeds = dict[str, Any]
 
 
 class Rounds(NamedTuple):
@@ -55,22 +54,33 @@ def contest(parts: Call, whole: Call, kernels: Callable[[], int], wait: float) -
             return rounds
 
 
-def seconds_for_a_new_size(infer: Callable[[Any], object], inputs: Sequence[TensorSpec]) -> float:
-    """Return how much longer an engine's first call at a size takes than its second.
+class NewSizes:
+    """Runs an engine, and notes how much longer its first call at each size takes than a second.
 
     Where the data decides a size, few real calls repeat one. RTX may compile for each, for seconds.
     """
-    waits = []
-    for step in range(1, _NEW_SIZES + 1):
-        feeds = {}
-        for spec in inputs:
-            span = spec.profiles[0]
-            shape = [min(opt + step, most) for opt, most in zip(span.opt, span.max, strict=True)]
-            feeds[spec.name] = np.zeros(shape, spec.dtype)
-        with contextlib.suppress(InputError):  # such sizes need not fit together
-            first, second = (_seconds(partial(infer, feeds)) for _ in range(2))
-            waits.append(max(0, first - second))
-    return min(waits, default=0)  # the first of them also loads the kernels that all share
+
+    def __init__(self, infer: Callable[[Feeds], Feeds], inputs: Sequence[TensorSpec]) -> None:
+        self._infer, self._waits = infer, dict[tuple[Shape, ...], float]()
+        spans = (zip(spec.profiles[0].min, spec.profiles[0].max, strict=True) for spec in inputs)
+        self._sizes = max(math.prod(high - low + 1 for low, high in each) for each in spans)
+
+    @property
+    def has_seen_enough(self) -> bool:
+        return len(self._waits) >= _NEW_SIZES
+
+    @property
+    def wait(self) -> float:
+        """The seconds that it adds to the mean call. Each size is compiled only once."""
+        later = [*self._waits.values()][1:]  # the first call also loads what all sizes share
+        return min(later, default=0) * min(1, self._sizes / _CALLS_THAT_COUNT)
+
+    def run(self, feeds: Feeds) -> Feeds:
+        shapes = tuple(array.shape for array in feeds.values())
+        if not self.has_seen_enough and shapes not in self._waits:
+            first, second = (_seconds(partial(self._infer, feeds)) for _ in range(2))
+            self._waits[shapes] = max(0, first - second)
+        return self._infer(feeds)
 
 
 def _median_seconds(call: Call) -> float:

@@ -20,12 +20,14 @@ from engine_cache.builder.compiling.range_ends import require_runnable_ends
 from engine_cache.builder.head_start import Compiled
 from engine_cache.builder.job import Job
 from engine_cache.display import log
-from engine_cache.errors import BuildError, ModelError, ParamsError
+from engine_cache.errors import OUT_OF_MEMORY, BuildError, ModelError, ParamsError, without_remedy
 from engine_cache.process import events
 from engine_cache.spec.profiles import Profile, resolve_profiles
 
 if TYPE_CHECKING:
     from engine_cache.builder.prepare import Graph
+
+_MOST_NAMED = 5
 
 
 def compile_graph(graph: Graph, job: Job) -> Compiled:
@@ -57,37 +59,50 @@ def _without_loops(graph: Graph, job: Job) -> Graph | None:
 
 def compile_file(profiles: list[Profile] | None, job: Job, path: Path) -> Compiled:
     """With no profiles, they follow from the inputs as TensorRT reads them."""
-    if not job.must_undo_tf32:
-        return _parse_and_compile(profiles, job, path)
-    rewritten, rounded = _unrounded(path, profiles, job.work)
+    reason = ""
     try:
-        compiled = _parse_and_compile(profiles, job, rewritten)
-    except (BuildError, ModelError):
-        if rewritten != path:
-            _parse_and_compile(profiles, job, path)  # whose error names only the user's own nodes
-        raise
-    # Only now, since a model that TensorRT can't take may yet be split into parts that obey.
-    if rounded and not job.params.tf32:
-        raise ParamsError(
-            f"TensorRT-RTX would ignore tf32=False for the node {rounded[0]}.",
-            "Leave it out, export that node as plain products, or build with classic TensorRT.",
-            setting="tf32",
-        )
+        if job.must_undo_tf32 and (rewritten := _unrounded(path, profiles, job)):
+            return _parse_and_compile(profiles, job, rewritten)
+    except (BuildError, ModelError) as error:
+        if error.code == OUT_OF_MEMORY:
+            raise
+        reason = without_remedy(error)
+    compiled = _parse_and_compile(profiles, job, path)  # its errors name only the user's own nodes
+    if reason:
+        _object_to_rounding(job, f"this model, whose products can't be rewritten. {reason}")
     return compiled
 
 
-def _unrounded(path: Path, profiles: list[Profile] | None, work: Path) -> tuple[Path, list[str]]:
-    """Return a graph for TensorRT alone, and the nodes in it that still round."""
+def _unrounded(path: Path, profiles: list[Profile] | None, job: Job) -> Path | None:
+    """Only for TensorRT: the check, the trial and a saved graph know each product as it was."""
     from engine_cache.graph.io import load_model, save_model
     from engine_cache.graph.mending.recurrent import unroll_single_steps
     from engine_cache.graph.mending.unrounded import always_rounded, unround_products
+    from engine_cache.graph.names import name_nodes
 
-    model = load_model(path, lazily=True)
+    name_nodes(model := load_model(path, lazily=True))
     if profiles:
         unroll_single_steps(model, profiles)
-    if unround_products(model):
-        save_model(model, path := work / "unrounded.onnx")
-    return path, [f"{n.name!r} ({n.op_type})" for n in always_rounded(model.graph.all_nodes())]
+    is_changed = unround_products(model)
+    if nodes := always_rounded(model.graph.all_nodes()):
+        named = ", ".join(f"{node.name!r} ({node.op_type})" for node in nodes[:_MOST_NAMED])
+        others = f" and {len(nodes) - _MOST_NAMED} more" if len(nodes) > _MOST_NAMED else ""
+        _object_to_rounding(job, f"{named}{others}: products inside a node can't be rewritten.")
+    if not is_changed:
+        return None
+    save_model(model, rewritten := job.work / "unrounded.onnx")
+    return rewritten
+
+
+def _object_to_rounding(job: Job, where: str) -> None:
+    if job.params.tf32:  # the variable is meant for every program, so it refuses no model
+        log.warning("TensorRT-RTX ignores NVIDIA_TF32_OVERRIDE=0 for %s", where)
+        return
+    raise ParamsError(
+        f"TensorRT-RTX would ignore tf32=False (--no-tf32) for {where}",
+        "Drop that setting, or build with classic TensorRT.",
+        setting="tf32",
+    )
 
 
 def _parse_and_compile(profiles: list[Profile] | None, job: Job, path: Path) -> Compiled:

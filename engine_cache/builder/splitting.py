@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from engine_cache.builder.contest import contest, seconds_for_a_new_size
+from engine_cache.builder.contest import NewSizes, contest
 from engine_cache.builder.job import Job
 from engine_cache.builder.passes import Phase, Task, run_passes
 from engine_cache.builder.prepare import load_graph, require_dims
@@ -32,6 +32,7 @@ from engine_cache.spec.profiles import Profile, resolve_profiles
 from engine_cache.spec.values import Shape, ShapeRange
 
 _HEADROOM = 4  # over the largest size that probes give, on an axis whose size the data decides
+_MOST_PROBES = 12  # in search of sizes that an engine has not met
 
 Feeds = dict[str, Any]
 Sizes = dict[ir.Value, Shape]
@@ -52,7 +53,8 @@ def write_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
         rejected = {*payload["rejected"], *drop_hopeless_boxes(model)}
         infer_types(model)
         results = [value for node in model.graph for value in node.outputs if value.name]
-        sizes = _watcher(model, results, work)(_probe(model, job, profiles[0]))
+        sizes = _watcher(model, results, work)(feeds := _probe(model, job, profiles[0]))
+        sizes |= {v: feeds[v.name].shape for v in model.graph.inputs if v.name in feeds}
         steps = partition(model.graph, rejected, {node: _work(node, sizes) for node in model.graph})
         engines = [step for step in steps if step.is_engine]
         fed = [value for step in engines for value in step.inputs]
@@ -103,12 +105,11 @@ def _settle_branches(
 
 
 def _describe(step: Step, later: Sequence[Step], sized_by_data: set[ir.Value]) -> dict[str, Any]:
-    decides_sizes = any(not sized_by_data.isdisjoint(each.inputs) for each in later)
-    can_be_exact = not always_rounded(inner for node in step.nodes for inner in inside(node))
     return {
         "is_engine": step.is_engine,
         "is_sized_by_data": not sized_by_data.isdisjoint(step.inputs),
-        "keeps_digits": decides_sizes and can_be_exact,
+        "decides_sizes": any(not sized_by_data.isdisjoint(each.inputs) for each in later),
+        "always_rounded": [node.name for node in step.nodes if always_rounded(inside(node))],
         "nodes": [node.name for node in step.nodes if node.op_type != "Constant"],
         "layers": [inner.name for node in step.nodes for inner in inside(node)],
         "inputs": [value.name for value in step.inputs],
@@ -224,11 +225,11 @@ def time_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
 
     job = Job.from_json(payload["job"], work)
     model, _ = load_graph(job)
-    feeds = _probe(model, job, resolve_profiles(require_dims(model), job.params)[0])
+    probe = partial(_probe, model, job, resolve_profiles(require_dims(model), job.params)[0])
     events.stage("Timing the parts")
     with contextlib.ExitStack() as stack:
         sessions: list[Session] = []
-        waits: list[float] = []
+        watched: list[NewSizes] = []
 
         def on_cpu(model: ir.Model) -> Callable[[Feeds], Feeds]:
             return partial(
@@ -240,13 +241,14 @@ def time_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
                 return on_cpu(load_model(Path(step["path"])))
             plan = Path(step["path"]).read_bytes()
             sessions.append(stack.enter_context(Session(plan, job.params, **step["way"])))
-            if step["is_sized_by_data"]:
-                waits.append(seconds_for_a_new_size(sessions[-1].infer, sessions[-1].inputs))
-            return sessions[-1].infer
+            if not step["is_sized_by_data"]:
+                return sessions[-1].infer
+            watched.append(NewSizes(sessions[-1].infer, sessions[-1].inputs))
+            return watched[-1].run
 
         steps = [(runner(step), step["inputs"]) for step in payload["steps"]]
 
-        def in_turn() -> None:
+        def in_turn(feeds: Feeds) -> None:
             known = dict(feeds)
             for run, inputs in steps:
                 known |= run({name: known[name] for name in inputs})
@@ -254,8 +256,13 @@ def time_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
         def kernels() -> int:
             return sum(len(session._runtime_cache()) for session in sessions)
 
+        for seed in range(_MOST_PROBES):
+            if not all(each.has_seen_enough for each in watched):
+                with contextlib.suppress(BuildError, InputError):  # the model may refuse a probe
+                    in_turn(probe(seed=seed))
+        feeds, wait = probe(), sum(each.wait for each in watched)
         try:
-            rounds = contest(in_turn, partial(on_cpu(model), feeds), kernels, sum(waits))
+            rounds = contest(partial(in_turn, feeds), partial(on_cpu(model), feeds), kernels, wait)
         except InputError as error:
             return {"refusal": f"Its parts don't fit together: {error}"}
     if rounds.parts_win:
@@ -264,6 +271,6 @@ def time_parts(payload: dict[str, Any], work: Path) -> dict[str, Any]:
         f"Split, it takes {1000 * min(rounds.parts):.2f} ms on this GPU, and whole in onnxruntime "
         f"{1000 * min(rounds.whole):.2f} ms."
     )
-    if sum(waits) > min(rounds.whole):
+    if wait > min(rounds.whole):
         refusal += " TensorRT has to prepare a part anew for each size that the data gives it."
     return {**rounds._asdict(), "refusal": refusal}

@@ -36,7 +36,7 @@ from engine_cache.spec import privacy
 from engine_cache.spec.deadline import Deadline
 from engine_cache.spec.declaration import Stage
 from engine_cache.spec.key import Key
-from engine_cache.spec.params import BuildParams, bearing_on, is_lowered
+from engine_cache.spec.params import BuildParams, bearing_on
 from engine_cache.spec.patterns import matching
 from engine_cache.spec.sources import KINDS
 from engine_cache.spec.target import Target
@@ -135,7 +135,7 @@ def may_help(error: EngineCacheError) -> bool:
     A split is kept and shared, so it must not rest on a busy machine or a broken installation.
     """
     if isinstance(error, ParamsError):
-        return error.setting in ("shapes", "shape_values")
+        return error.setting in ("shapes", "shape_values", "tf32")
     if isinstance(error, AccuracyError | TrialError):
         return error.code != OUT_OF_MEMORY
     return error.code in ("parser_rejected", "compiler_failed", "child_died")
@@ -307,13 +307,15 @@ def _search(
         path, params = Path(step["path"]), _params_of(step, request.params)
         try:
             if build:
-                build(path, params)
+                _build_part(build, step, params)
                 return ()
         except (BuildError, ParamsError) as error:
             if not may_help(error):
                 raise
             reasons.append(without_remedy(error))
             log.info("%s stays in onnxruntime, or some of it does: %s", path.name, reasons[-1])
+            if error.setting == "tf32":
+                return list(step["always_rounded"] or step["nodes"])
             if not searching or isinstance(error, AccuracyError | TrialError):
                 return list(step["nodes"])
         report = check_model(tiers, path, params, deadline, _MOST_ATTEMPTS)
@@ -334,11 +336,24 @@ def _search(
     return {"refusal": " ".join(["TensorRT refused each split that was tried.", *reasons[-1:]])}
 
 
+def _build_part(
+    build: Callable[[Path, BuildParams], None], step: Step, params: BuildParams
+) -> None:
+    """Avoid TF32 where numbers become sizes, such as how long a voice holds each sound."""
+    path = Path(step["path"])
+    if step["decides_sizes"] and params.tf32 and params.precision == "fp32":
+        try:
+            return build(path, replace(params, tf32=False))
+        except ParamsError as error:
+            if error.setting != "tf32":
+                raise
+            log.info("%s is built with TF32 after all: %s", path.name, without_remedy(error))
+    return build(path, params)
+
+
 def _params_of(step: Step, whole: BuildParams) -> BuildParams:
     rules = {p: to for p, to in whole.layer_precisions.items() if matching(p, step["layers"])}
     own = {**dict.fromkeys(_SPENT), "layer_precisions": rules, "profiles": step["profiles"]}
-    if step["keeps_digits"] and not is_lowered(whole):
-        own["tf32"] = False  # its numbers become sizes, such as how long a voice holds each sound
     return replace(whole, **own)
 
 

@@ -3,7 +3,7 @@
 from engine_cache.spec.key import Key
 from engine_cache.store.tiers import Tiers
 
-_RECIPE = "2"  # raise it when the same request is split in another way
+_RECIPE = "3"  # raise it when the same request is split in another way
 
 
 def split_key(whole: Key) -> Key:

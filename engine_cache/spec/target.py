@@ -84,6 +84,7 @@ def resolve_target(params: BuildParams) -> Target:
         raise ParamsError(
             f"${_TF32_OVERRIDE} is 1, which makes TensorRT ignore tf32=False.",
             "Unset the variable.",
+            setting="tf32",
         )
     return Target(backend, release.version, release.cuda, architecture, device, override)
 

@@ -3,6 +3,7 @@
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from engine_cache.builder import contest
@@ -54,8 +55,10 @@ def test_a_split_that_waits_at_each_new_size_loses_at_once(race):
     assert race([0.01], [0.1], wait=0.02)[0].parts_win
 
 
-@pytest.mark.parametrize(("by_size", "wait"), [([9, 4, 4], 4), ([9, 0, 0], 0)])
-def test_the_wait_is_what_every_new_size_costs(monkeypatch, by_size, wait):
+@pytest.mark.parametrize(
+    ("by_size", "most", "wait"), [([9, 4, 5], 3000, 4), ([9, 4, 5], 10, 0.04), ([9, 4, 0], 3000, 0)]
+)
+def test_the_wait_is_what_every_new_size_costs(monkeypatch, by_size, most, wait):
     clock, costs, seen = SimpleNamespace(now=0), iter(by_size), set()
     monkeypatch.setattr(contest, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
@@ -63,6 +66,9 @@ def test_the_wait_is_what_every_new_size_costs(monkeypatch, by_size, wait):
         clock.now += 1 + (0 if feeds["x"].shape in seen else next(costs))
         seen.add(feeds["x"].shape)
 
-    spec = TensorSpec("x", "float32", (2, -1), (ShapeRange((2, 1), (2, 10), (2, 40)),), "chw")
-    assert contest.seconds_for_a_new_size(infer, [spec]) == wait
-    assert seen == {(2, 11), (2, 12), (2, 13)}
+    spec = TensorSpec("x", "float32", (2, -1), (ShapeRange((2, 1), (2, 5), (2, most)),), "chw")
+    engine = contest.NewSizes(infer, [spec])
+    for size in (5, 5, 6, 5, 7):
+        assert not engine.has_seen_enough
+        engine.run({"x": np.zeros((2, size))})
+    assert engine.has_seen_enough and engine.wait == pytest.approx(wait)

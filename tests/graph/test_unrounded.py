@@ -127,8 +127,18 @@ def recurrent(steps):
 @pytest.mark.rtx
 def test_a_recurrent_layer_is_refused_unless_it_takes_one_step(cache, tmp_path):
     assert cache.get(save(recurrent(1)[0], tmp_path / "one.onnx"), EXACT).path.exists()
-    with pytest.raises(ParamsError, match=r"ignore tf32=False for the node 'memory' \(LSTM\)"):
+    with pytest.raises(ParamsError, match=r"ignore tf32=False .* for 'memory' \(LSTM\)"):
         cache.get(save(recurrent(4)[0], tmp_path / "four.onnx"), EXACT)
+
+
+@pytest.mark.rtx
+def test_a_model_that_builds_only_as_it_is_is_refused(cache, tmp_path, monkeypatch, caplog):
+    nodes = [node("Einsum", ["x", "w"], ["y"], equation="ik,kj->ij")]  # k is broadcast
+    model = make_model(nodes, {"x": [4, 1]}, {"y": [4, 5]}, {"w": normal(8, 5)})
+    with pytest.raises(ParamsError, match="whose products can't be rewritten"):
+        cache.get(path := save(model, tmp_path / "m.onnx"), EXACT)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert cache.get(path).path.exists() and "ignores NVIDIA_TF32_OVERRIDE=0" in caplog.text
 
 
 def test_the_report_gives_a_layer_the_time_of_cutting_its_factors():

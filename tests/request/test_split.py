@@ -76,13 +76,50 @@ def test_a_part_sized_by_the_data_gets_a_range_and_keeps_to_it(built, cache, tmp
     assert session.status().answering == "onnxruntime" and "'rows'" in session.status().reason
 
 
-@pytest.mark.parametrize(("seconds", "answering"), [(0, "tensorrt"), (0.5, "onnxruntime")])
-def test_a_timing_is_stored_and_obeyed(seconds, answering, built, cache, tmp_path, monkeypatch):
-    """All of the timing but the GPU, whose part takes no time, or far too long."""
-    parts, _ = built(model := detector(tmp_path / "m.onnx", width=256), batch=4)
-    feeds, timings = {"images": normal(4, 3, 128, 128)}, []
-    outputs = {n: 0 * a for n, a in parts.engines[0].load().infer(feeds).items()}
-    engine = SimpleNamespace(infer=lambda _: time.sleep(seconds) or outputs, _runtime_cache=bytes)
+def test_a_part_that_decides_sizes_keeps_tf32_if_it_must(built, tmp_path, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
+    parts, _ = built(picker(tmp_path / "m.onnx"), batch=(1, 16, 32))
+    assert [engine.params.tf32 for engine in parts.engines.values()] == [True, True]
+
+
+@pytest.mark.rtx
+def test_a_node_that_would_ignore_tf32_stays_in_onnxruntime(built, tmp_path):
+    text = """
+    recurrent (float[4, 8, 64] x) => (float[4, 1, 8, 64] y) {
+        a = MatMul(x, w1)
+        b = LSTM <hidden_size = 64> (a, w, r)
+        y = MatMul(b, w2)
+    }"""
+    weights = {"w1": (64, 64), "w": (1, 256, 64), "r": (1, 256, 64), "w2": (64, 64)}
+    parts, session = built(model := save(tmp_path / "m.onnx", text, **weights), tf32=False)
+    assert kinds(parts) == "ToT"
+    assert_same(session.infer(feeds := {"x": normal(4, 8, 64)}), on_cpu(model)(feeds))
+
+
+def test_a_part_that_is_slow_at_each_new_size_loses(built, cache, tmp_path, monkeypatch):
+    """All of the timing but the GPU. Its parts are onnxruntime, which pauses at a new shape."""
+    parts, _ = built(model := picker(tmp_path / "m.onnx"), batch=(1, 64, 512))
+    engines, seen = iter(parts.engines.values()), set()
+
+    def pausing(*_):
+        infer = (engine := next(engines)).load().infer
+
+        def run(feeds):
+            shapes = tuple(array.shape for array in feeds.values())
+            time.sleep(0 if shapes in seen else 0.5)
+            seen.add(shapes)
+            return infer(feeds)
+
+        return nullcontext(SimpleNamespace(infer=run, inputs=engine.inputs, _runtime_cache=bytes))
+
+    time_with(pausing, monkeypatch)
+    timed = Internals(cache).parts(model, BuildParams(batch=(1, 64, 512)), build=True)
+    assert "anew for each size" in timed.refusal
+
+
+def time_with(session, monkeypatch):
+    """Have splits timed in this process, with `session` for the GPU's. Returns a list of those."""
+    timings = []
 
     def time_here(task, payload, work, **_):
         timings.append(task)
@@ -91,10 +128,21 @@ def test_a_timing_is_stored_and_obeyed(seconds, answering, built, cache, tmp_pat
     monkeypatch.setattr(Target, "runs_here", True)
     monkeypatch.setattr(split, "_timing_key", lambda r: Key({**r.key.parts, "device": "a GPU"}))
     monkeypatch.setattr(best, "way_of", lambda *_: {})
-    monkeypatch.setattr(runtime, "Session", lambda *_: nullcontext(engine))
+    monkeypatch.setattr(runtime, "Session", session)
     monkeypatch.setattr(launcher, "run_in_child", time_here)
     monkeypatch.setattr(contest, "_ROUND_CALLS", 1)
     monkeypatch.setattr(contest, "_MOST_SECONDS", 0)
+    return timings
+
+
+@pytest.mark.parametrize(("seconds", "answering"), [(0, "tensorrt"), (0.5, "onnxruntime")])
+def test_a_timing_is_stored_and_obeyed(seconds, answering, built, cache, tmp_path, monkeypatch):
+    """All of the timing but the GPU, whose part takes no time, or far too long."""
+    parts, _ = built(model := detector(tmp_path / "m.onnx", width=256), batch=4)
+    feeds = {"images": normal(4, 3, 128, 128)}
+    outputs = {n: 0 * a for n, a in parts.engines[0].load().infer(feeds).items()}
+    engine = SimpleNamespace(infer=lambda _: time.sleep(seconds) or outputs, _runtime_cache=bytes)
+    timings = time_with(lambda *_: nullcontext(engine), monkeypatch)
     internals, params = Internals(cache), BuildParams(batch=4)
     assert internals.parts(model, params, build=False) is None
     for _ in range(2):

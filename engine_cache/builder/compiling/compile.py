@@ -170,7 +170,7 @@ def refuse_rounded_products(network: Network) -> None:
         if layer.type.name in kinds and dtype_name(layer.get_input(0).dtype) == "float32":
             raise ParamsError(
                 f"TensorRT-RTX would ignore tf32=False for the layer {layer.name!r}.",
-                "Leave it out, give the model as ONNX, or build with classic TensorRT.",
+                "Drop that setting, give the model as ONNX, or build with classic TensorRT.",
                 setting="tf32",
             )
 
