@@ -35,7 +35,7 @@ def test_the_engines_are_run_and_timed_on_a_gpu(cache):
         assert rows[case]["result"] == "passed", rows[case]
         assert rows[case]["latency_ms"] > 0 and rows[case]["error"] > 0
     assert all(row["notes"] for row in rows.values() if row["result"] != "passed")
-    assert cache.stats().entries == 0
+    assert not any(cache.stats().entries.values())
 
 
 @pytest.mark.parametrize(

@@ -541,8 +541,9 @@ def warmed(server, engine):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [True, False])
-def test_every_session_obeys_cuda_graphs(shared_cache, graphs):
-    engine = shared_cache.get(linear().SerializeToString(), BATCH)
+def test_every_session_obeys_cuda_graphs(cache, graphs):
+    """In a cache of its own: remembered shapes would get their graphs later, from a thread."""
+    engine = cache.get(linear().SerializeToString(), BATCH)
     with engine.serve(cuda_graphs=graphs) as server:
         for session in server._dispatcher._sessions:
             for _ in range(10):
