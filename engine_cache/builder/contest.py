@@ -14,7 +14,7 @@ _ROUND_SECONDS, _ROUND_CALLS, _FEWEST_ROUNDS = 0.1, 3, 3
 # A session takes some calls to settle on a context, and RTX compiles in the background.
 _STEADY_ROUNDS, _STEADY_SECONDS = 5, 3.0
 _MOST_SECONDS = 60.0
-_GAIN = 0.9  # a round that takes less than this share of the best one is no noise
+_GAIN = 0.9  # a round that takes less than this share of another is faster, and no noise
 _NEW_SIZES, _CALLS_THAT_COUNT = 3, 1000
 
 Call = Callable[[], object]
@@ -29,7 +29,7 @@ class Rounds(NamedTuple):
 
     @property
     def parts_win(self) -> bool:
-        return min(self.parts) < min(self.whole)
+        return min(self.parts) < _GAIN * min(self.whole)
 
 
 def contest(parts: Call, whole: Call, kernels: Callable[[], int], wait: float) -> Rounds:

@@ -38,6 +38,10 @@ def test_calls_that_compile_kernels_do_not_decide(race):
     assert rounds.parts_win
 
 
+def test_a_tie_goes_to_onnxruntime(race):
+    assert not race([0.039], [0.04])[0].parts_win
+
+
 def test_a_busy_moment_decides_for_neither_side(race):
     assert race([0.2] * 9 + [0.01], [0.04])[0].parts_win
     assert not race([0.05], [0.2] * 6 + [0.04])[0].parts_win
