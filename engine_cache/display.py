@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterable
 
 
 def _encodable(record: logging.LogRecord) -> bool:
@@ -25,6 +26,12 @@ CLEAR_LINE = "\r\x1b[K"
 def printable(text: object) -> str:
     """Escape control characters, so that a name from a model can't drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+def first_few(texts: Iterable[str]) -> str:
+    """Join five at most, and say how many more there are."""
+    items = list(texts)
+    return ", ".join(items[:5]) + (f" and {len(items) - 5} more" if len(items) > 5 else "")
 
 
 def size_text(size: float) -> str:

@@ -19,15 +19,13 @@ from engine_cache.builder.compiling.network import (
 from engine_cache.builder.compiling.range_ends import require_runnable_ends
 from engine_cache.builder.head_start import Compiled
 from engine_cache.builder.job import Job
-from engine_cache.display import log
+from engine_cache.display import first_few, log
 from engine_cache.errors import OUT_OF_MEMORY, BuildError, ModelError, ParamsError, without_remedy
 from engine_cache.process import events
 from engine_cache.spec.profiles import Profile, resolve_profiles
 
 if TYPE_CHECKING:
     from engine_cache.builder.prepare import Graph
-
-_MOST_NAMED = 5
 
 
 def compile_graph(graph: Graph, job: Job) -> Compiled:
@@ -78,16 +76,14 @@ def _unrounded(path: Path, profiles: list[Profile] | None, job: Job) -> Path | N
     from engine_cache.graph.io import load_model, save_model
     from engine_cache.graph.mending.recurrent import unroll_single_steps
     from engine_cache.graph.mending.unrounded import always_rounded, unround_products
-    from engine_cache.graph.names import name_nodes
 
-    name_nodes(model := load_model(path, lazily=True))
+    model = load_model(path, lazily=True)
     if profiles:
         unroll_single_steps(model, profiles)
     is_changed = unround_products(model)
     if nodes := always_rounded(model.graph.all_nodes()):
-        named = ", ".join(f"{node.name!r} ({node.op_type})" for node in nodes[:_MOST_NAMED])
-        others = f" and {len(nodes) - _MOST_NAMED} more" if len(nodes) > _MOST_NAMED else ""
-        _object_to_rounding(job, f"{named}{others}: products inside a node can't be rewritten.")
+        named = first_few(f"{node.name!r} ({node.op_type})" for node in nodes)
+        _object_to_rounding(job, f"{named}: products inside a node can't be rewritten.")
     if not is_changed:
         return None
     save_model(model, rewritten := job.work / "unrounded.onnx")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from engine_cache.builder.contest import NewSizes, contest
+from engine_cache.builder.contest import Feeds, NewSizes, contest
 from engine_cache.builder.job import Job
 from engine_cache.builder.passes import Phase, Task, run_passes
 from engine_cache.builder.prepare import load_graph, require_dims
@@ -34,7 +34,6 @@ from engine_cache.spec.values import Shape, ShapeRange
 _HEADROOM = 4  # over the largest size that probes give, on an axis whose size the data decides
 _MOST_PROBES = 12  # in search of sizes that an engine has not met
 
-Feeds = dict[str, Any]
 Sizes = dict[ir.Value, Shape]
 
 

@@ -66,18 +66,18 @@ def error(found, wanted):
     return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("opset", [12, 17])
+@pytest.mark.parametrize("opset", [11, 17])
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_result_survives_tf32(name, opset):
-    original, feeds = case(name, opset)
-    model = ir.from_proto(case(name, opset)[0])
+    original, feeds = case(name, max(opset, 12) if "einsum" in name else opset)  # new in 12
+    model = ir.from_proto(original)
     assert unround_products(model)
     onnx.checker.check_model(rewritten := ir.to_proto(model), full_check=True)
     wanted = run_onnx(original, feeds)["y"]
-    assert error(run_onnx(rewritten, feeds)["y"], wanted) < 1e-5
+    assert error(run_onnx(rewritten, feeds)["y"], wanted) < 3e-6
     if name != "transposed groups":  # which ONNX's evaluator can't run
         assert error(in_tf32(original, feeds), wanted) > 3e-4
-        assert error(in_tf32(rewritten, feeds), wanted) < 1e-5
+        assert error(in_tf32(rewritten, feeds), wanted) < 3e-6
 
 
 def test_quantized_convolutions_are_left_alone():

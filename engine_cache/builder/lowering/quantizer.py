@@ -15,7 +15,7 @@ from engine_cache.builder.job import Job
 from engine_cache.builder.lowering.adjustments import Adjustments
 from engine_cache.builder.lowering.left_out import left_out
 from engine_cache.builder.lowering.ranges import find_ranges
-from engine_cache.display import log
+from engine_cache.display import first_few, log
 from engine_cache.errors import BuildError, CalibrationError, ParamsError, suggest
 from engine_cache.graph.marks import is_kept_in_fp32
 from engine_cache.graph.names import NameMaker
@@ -230,14 +230,14 @@ class Quantizer:
         if stranded := [name for name in names.difference(layers) if not layers or name in chosen]:
             raise CalibrationError(
                 f"The layer {min(stranded)!r} can't be {self._form.name}: there is no range for "
-                f"{_some(missing)}.",
+                f"{first_few(map(repr, missing))}.",
                 "Add samples to the calibration, or set tensor_ranges.",
             )
         if missing:
             log.warning(
                 "There is no scale for %s, so %d layers are not quantized. Add samples to the "
                 "calibration, or set tensor_ranges.",
-                *(_some(missing), len(names) - len(layers)),
+                *(first_few(map(repr, missing)), len(names) - len(layers)),
             )
         self.report["tensors_without_scale"] = missing
         return layers
@@ -292,8 +292,3 @@ class Quantizer:
         constants = insert.constant(scale), insert.constant(np.zeros(scale.shape, self._form.dtype))
         steps = insert.value("QuantizeLinear", value, *constants, **along)
         return insert.value("DequantizeLinear", steps, *constants, **along)
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + more

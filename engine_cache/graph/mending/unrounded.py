@@ -15,8 +15,9 @@ import onnx_ir as ir
 
 from engine_cache.graph.names import NameMaker, name_nodes
 from engine_cache.graph.opsets import upgrade
+from engine_cache.graph.precision.half_operators import kind
 from engine_cache.graph.surgery import Inserter, origin
-from engine_cache.graph.types import infer_types
+from engine_cache.graph.types import infer_types, opset
 
 _FIRST_WITH_BFLOAT16 = 13
 _MOVES = ("Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze")
@@ -27,11 +28,12 @@ _CLOSED = ("Attention", "GRU", "LSTM", "RNN", "STFT")
 
 def unround_products(model: ir.Model) -> bool:
     """Edit in place, and say whether there was any product that can be mended."""
-    infer_types(upgrade(model, 0))
+    name_nodes(upgrade(model, 0))
+    infer_types(model)
     if not _rounded(model):
         return False
-    infer_types(upgrade(model, _FIRST_WITH_BFLOAT16))
-    name_nodes(model)
+    if opset(model) < _FIRST_WITH_BFLOAT16:
+        infer_types(upgrade(model, _FIRST_WITH_BFLOAT16))
     new_name = NameMaker(model)
     for node, (x_axis, w_axis) in _rounded(model).items():
         add, (x, w) = Inserter(node, new_name), filter(None, node.inputs[:2])
@@ -47,8 +49,7 @@ def always_rounded(nodes: Iterable[ir.Node]) -> list[ir.Node]:
     return [
         node
         for node in nodes
-        if (node.op_type in _CLOSED or (node.op_type == "Einsum" and len(node.inputs) > 2))
-        and not node.domain
+        if (kind(node) in _CLOSED or (kind(node) == "Einsum" and len(node.inputs) > 2))
         and _is_float(node.inputs[0])
     ]
 
@@ -57,8 +58,7 @@ def _rounded(model: ir.Model) -> dict[ir.Node, tuple[int, int]]:
     return {
         node: axes
         for node in model.graph.all_nodes()
-        if node.op_type in _OPEN
-        and not node.domain
+        if kind(node) in _OPEN
         and len(node.inputs) > 1
         and any(map(_is_float, node.inputs[:2]))
         and not any(map(_is_quantized, node.inputs[:2]))
