@@ -53,7 +53,7 @@ def draw(name, panels, columns):
 
 def main():
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "charts", "font.size": 9})
-    draw("start", results("start_*.json"), columns=2)
+    draw("start", results("start_*.json"), columns=3)
     draw("inference", results("inference.json"), columns=2)
     draw("precisions", precision_panels(), columns=3)
     calibration = results("calibration_gpu.json").get("seconds for 512 images")

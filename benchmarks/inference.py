@@ -1,23 +1,25 @@
 """ResNet-50 in FP16, from host arrays and device tensors, beside its peers and its limit."""
 
 import argparse
+import contextlib
 import copy
 import os
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import torch
 import torchvision
 
-from benchmarks import models
+from benchmarks import models, provider
 from benchmarks.bare import Bare
-from benchmarks.measure import report, side_by_side
+from benchmarks.measure import add_after, report, side_by_side, wait_until_exists
 from engine_cache import BuildParams, EngineCache
 from engine_cache.runtime.cuda import use_gpu
 
 os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
+CALLS = {32: 25, 1: 100}  # in a round, by batch
 
 
 def polygraphy_runner(plan):
@@ -62,73 +64,90 @@ def milliseconds(work, calls):
     }
 
 
-def prepared(cache, model, batch):
-    engine = cache.get(model, BuildParams(precision="fp16", batch=batch))
-    engine.load().close()
-    return engine
+def prepared(folder, batch):
+    """Return our engine, and its FP16 graph for the provider, which can't make one."""
+    cache, model = EngineCache(folder, backend="rtx"), models.resnet(50, trained=False)
+    params = BuildParams(precision="fp16", batch=batch)
+    engine = cache.get(model, params)
+    cache.save_onnx(model, params, graph := folder / f"{batch}.onnx")
+    return engine, graph
 
 
-def measure(engine, peers):
-    batch = engine.inputs[0].shape[0]
-    print(f"Measuring batch {batch} at {time.strftime('%X')}", flush=True)
-    images = np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)
+def contenders(engine, model, peers, stack):
+    shape = engine.inputs[0].shape
+    images = np.random.default_rng(0).standard_normal(shape, np.float32)
     plan, tensor = engine.path.read_bytes(), torch.from_numpy(images).cuda()
-    with engine.load() as session:
-        expected = session.infer(images)["logits"]
-        pinned, output = (torch.from_numpy(a).pin_memory().numpy() for a in (images, expected))
+    # A session that has seen both kinds of input would copy each device tensor.
+    session, on_device = (stack.enter_context(engine.load()) for _ in range(2))
+    expected = session.infer(images)["logits"]
+    pinned, output = (torch.from_numpy(a).pin_memory().numpy() for a in (images, expected))
 
-        def require_right(theirs):
-            assert np.linalg.norm(theirs - expected) < 0.01 * np.linalg.norm(expected)
+    def require_right(theirs):
+        assert np.linalg.norm(theirs - expected) < 0.01 * np.linalg.norm(expected)
 
-        bare, graph = (Bare(plan, session._runtime_cache(), graph) for graph in (False, True))
-        for limit in (bare, graph):
-            limit.bind(images)
-            for _ in range(3):  # the first call records the graph
-                output[:] = 0
-                limit.infer(images, output)
-            require_right(output)
-        runner, stream = polygraphy_runner(plan), torch.cuda.current_stream()
-        require_right(runner.infer({"input": images})["logits"])
+    bare, graph = (Bare(plan, session._runtime_cache(), graph) for graph in (False, True))
+    for limit in (bare, graph):
+        limit.bind(images)
+        for _ in range(3):  # the first call records the graph
+            output[:] = 0
+            limit.infer(images, output)
+        require_right(output)
+    runner, stream = polygraphy_runner(plan), torch.cuda.current_stream()
+    require_right(runner.infer({"input": images})["logits"])
+    provided, to_bind = (
+        provider.open_session(model, model.with_suffix(""), {"input": [shape] * 3})
+        for _ in range(2)
+    )
+    require_right(provided.run(None, {"input": images})[0])
+    logits = tensor.new_zeros(expected.shape)
+    (bound := provider.on_device(to_bind, input=tensor, logits=logits))()
+    require_right(logits.cpu().numpy())
 
-        host = {
-            "engine_cache": lambda: session.infer(images),
-            "engine_cache, pinned": lambda: session.infer(pinned),
-            "Polygraphy": lambda: copy.deepcopy(runner.infer({"input": images})),
-            "bare loop": lambda: bare.infer(images, output),
-            "bare CUDA graph": lambda: graph.infer(images, output),
-            "bare CUDA graph, pinned": lambda: graph.infer(pinned, output),
-        }
-        device = {
-            "engine_cache": lambda: session.infer(tensor),
-            "engine_cache, stream=": lambda: session.infer(tensor, stream=stream),
-            "Polygraphy": lambda: runner.infer({"input": tensor}, copy_outputs_to_host=False),
-            "bare loop": bare.launch,
-            "bare CUDA graph": graph.launch,
-            "bare loop, waiting": lambda: (bare.launch(), bare.wait()),
-            "bare CUDA graph, waiting": lambda: (graph.launch(), graph.wait()),
-        }
-        for name, peer in peers.items():
-            host[name] = lambda peer=peer: peer(torch.from_numpy(images).cuda()).cpu()
-            device[name] = lambda peer=peer: peer(tensor)
-        calls = 100 if batch == 1 else 25
-        return {
-            f"host arrays, batch {batch}, ms": milliseconds(host, calls),
-            f"device tensors, batch {batch}, ms": milliseconds(device, calls),
-        }
+    host = {
+        "engine_cache": lambda: session.infer(images),
+        "engine_cache, pinned": lambda: session.infer(pinned),
+        "provider": lambda: provided.run(None, {"input": images}),
+        "Polygraphy": lambda: copy.deepcopy(runner.infer({"input": images})),
+        "bare loop": lambda: bare.infer(images, output),
+        "bare CUDA graph": lambda: graph.infer(images, output),
+        "bare CUDA graph, pinned": lambda: graph.infer(pinned, output),
+    }
+    device = {
+        "engine_cache": lambda: on_device.infer(tensor),
+        "engine_cache, stream=": lambda: on_device.infer(tensor, stream=stream),
+        "provider": lambda: (bound(), logits),  # a binding doesn't keep its tensors alive
+        "Polygraphy": lambda: runner.infer({"input": tensor}, copy_outputs_to_host=False),
+        "bare loop": bare.launch,
+        "bare CUDA graph": graph.launch,
+        "bare loop, waiting": lambda: (bare.launch(), bare.wait()),
+        "bare CUDA graph, waiting": lambda: (graph.launch(), graph.wait()),
+    }
+    for name, peer in peers.items():
+        peer(tensor)  # compiles it
+        host[name] = lambda peer=peer: peer(torch.from_numpy(images).cuda()).cpu()
+        device[name] = lambda peer=peer: peer(tensor)
+    return {"host arrays": host, "device tensors": device}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    peers = torch_peers(compiled=not parser.parse_args().no_compile)
+    add_after(parser)
+    arguments, tables = parser.parse_args(), {}
+    peers = torch_peers(compiled=not arguments.no_compile)
     use_gpu(0)
-    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
-        cache, model, results = EngineCache(folder, backend="rtx"), models.resnet(50, False), {}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.ExitStack() as stack,
+        torch.inference_mode(),
+    ):
         with ThreadPoolExecutor() as pool:
-            engines = list(pool.map(lambda batch: prepared(cache, model, batch), (32, 1)))
-        for engine in engines:
-            results |= measure(engine, peers)
-            report("inference", results)
+            built = {batch: pool.submit(prepared, Path(folder), batch) for batch in CALLS}
+        for batch, calls in CALLS.items():
+            for kind, work in contenders(*built[batch].result(), peers, stack).items():
+                tables[f"{kind}, batch {batch}, ms"] = work, calls
+        wait_until_exists(arguments.after)
+        report("inference", {title: milliseconds(*table) for title, table in tables.items()})
 
 
 if __name__ == "__main__":

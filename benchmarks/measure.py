@@ -1,5 +1,6 @@
 """Timing and reporting that all benchmarks share."""
 
+import argparse
 import functools
 import json
 import os
@@ -47,6 +48,17 @@ def side_by_side(
                 function()
             seconds[name].append((time.perf_counter() - start) / calls)
     return {name: summary(samples) for name, samples in seconds.items()}
+
+
+def add_after(parser: argparse.ArgumentParser) -> None:
+    """With this flag, several benchmarks can prepare side by side and then be timed in turn."""
+    parser.add_argument("--after", type=Path, help="once prepared, wait for this file to exist")
+
+
+def wait_until_exists(after: Path | None) -> None:
+    print(f"Prepared at {time.strftime('%X')}", flush=True)
+    while after and not after.exists():
+        time.sleep(0.1)
 
 
 def in_checkout(checkout: Path, program: str, *arguments: Any) -> bytes:

@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks import models
 from benchmarks.accuracy import agreement, cosines, in_batches, predict, relative_error
 from benchmarks.darknet_weights import write_weights
-from benchmarks.measure import report
+from benchmarks.measure import add_after, report, wait_until_exists
 from engine_cache import BuildParams, Calibration, Darknet, EngineCache, EngineCacheError
 from engine_cache.request.benchmarking import summarize
 from engine_cache.spec.precisions import QUANTIZED
@@ -139,6 +139,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="few samples, to see that it runs")
     parser.add_argument("networks", nargs="*", help=f"any of {', '.join(NETWORKS)}")
     parser.add_argument("--patience", type=float, default=900, help="seconds for all the builds")
+    add_after(parser)
     options = parser.parse_args()
     if unknown := set(options.networks).difference(NETWORKS):
         parser.error(f"there is no network {unknown.pop()}")
@@ -160,6 +161,7 @@ def main() -> None:
                     task.wait(max(0, give_up - time.monotonic()))
                     late = f"It was not built and run within {options.patience:g} s."
                     tasks[precision] = task.get() if task.ready() else late
+        wait_until_exists(options.after)
         for name in names:
             rounds = 1 if options.quick else 3
             results |= rows(name, networks[name], outputs[name], expected[name], rounds)

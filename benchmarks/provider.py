@@ -9,10 +9,11 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 Shape = Sequence[int]
@@ -73,6 +74,15 @@ def open_session(
         context.unlink(missing_ok=True)
         raise RuntimeError(f"NVIDIA's provider took no part of {model}.")
     return session
+
+
+def on_device(session: onnxruntime.InferenceSession, **tensors: Any) -> Callable[[], None]:
+    """Bind FP32 tensors of PyTorch to a session's inputs and outputs, and return its call."""
+    binding, inputs = session.io_binding(), {each.name for each in session.get_inputs()}
+    for name, tensor in tensors.items():
+        bind = binding.bind_input if name in inputs else binding.bind_output
+        bind(name, tensor.device.type, 0, np.float32, tuple(tensor.shape), tensor.data_ptr())
+    return functools.partial(session.run_with_iobinding, binding)
 
 
 def _rehearsing() -> bool:

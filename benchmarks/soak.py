@@ -15,13 +15,12 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 from benchmarks import exported
-from benchmarks.measure import report
+from benchmarks.measure import add_after, report, wait_until_exists
 from benchmarks.traffic import PAD, TOKENS, sentence
 from engine_cache import BuildParams, EngineCache, InputError
 from engine_cache.runtime import cuda
@@ -141,16 +140,14 @@ def soak(engines, known, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--after", type=Path, help="once prepared, wait for this file to exist")
+    add_after(parser)
     arguments, model = parser.parse_args(), exported.encoder()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         cache = EngineCache(folder, backend="rtx")
         params = [BuildParams(precision=each, shapes=TOKENS) for each in ("fp16", "fp32")]
         building = [pool.submit(cache.get, model, each) for each in params]
         known, engines = cases(model), [each.result() for each in building]
-        print(f"Prepared at {time.strftime('%X')}", flush=True)
-        while arguments.after and not arguments.after.exists():
-            time.sleep(0.1)
+        wait_until_exists(arguments.after)
         faulthandler.enable()
         faulthandler.dump_traceback_later(arguments.seconds + 30)  # shows where it hangs
         report("soak", results := soak(engines, known, arguments.seconds))

@@ -2,10 +2,13 @@
 
 A first start has to build; a restart finds what the first one saved. Every contender gets the
 same FP16 graph, since the peers can't make one, and has imported its libraries before the clock.
+The CUDA driver has a cache of its own for compiled code. Each contender starts once with an empty
+one, as in a new container, and once with what that start has left in it.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import mmap
 import os
@@ -13,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -97,8 +101,9 @@ def worker():
     while order := sys.stdin.readline():
         if os.fork():
             assert os.wait()[1] == 0
+            print("@closed", flush=True)
             continue
-        name, model, folder = json.loads(order)
+        name, model, folder, os.environ["CUDA_CACHE_PATH"] = json.loads(order)
         use_gpu(0)
         steps = (CONTENDERS | LIMITS)[name](Path(model), Path(folder), images)
         next(steps)
@@ -109,7 +114,6 @@ def worker():
         print(f"@{time.perf_counter() - start}", flush=True)
         sys.stdin.readline()
         steps.close()
-        print("@closed", flush=True)
         return  # an orderly end, at which the provider writes its kernels
 
 
@@ -130,20 +134,22 @@ def measure(model, count, rounds):
     command = [sys.executable, "-m", "benchmarks.start", "--worker"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = [subprocess.Popen(command, **pipes) for _ in range(count)]
-    first, again = {name: [] for name in CONTENDERS}, {name: [] for name in CONTENDERS | LIMITS}
-    for _ in range(rounds):
-        for name in CONTENDERS:
-            with tempfile.TemporaryDirectory() as folder:
-                first[name].append(slowest(workers, name, model, folder))
-                # The restarts that take milliseconds are cheap to repeat, and the most noisy.
-                quick = [name, *LIMITS] * (3 if count == 1 else 1)
-                for restarted in quick if name == "engine_cache" else [name]:
-                    again[restarted].append(slowest(workers, restarted, model, folder))
+    times = defaultdict(lambda: defaultdict(list))
+    for _, name in itertools.product(range(rounds), CONTENDERS):
+        with tempfile.TemporaryDirectory() as folder:
+            cold, warm, driver = (Path(folder, each) for each in ("cold", "warm", "driver"))
+            for phase, own in (("first start, empty driver cache", cold), ("first start", warm)):
+                own.mkdir()
+                times[phase][name].append(slowest(workers, name, model, own, driver))
+            # The restarts that take milliseconds are cheap to repeat, and the most noisy.
+            repeats = 2 if count == 1 and name != "script" else 1
+            for each in [name, *(LIMITS if name == "engine_cache" else ())] * repeats:
+                times["restart"][each].append(slowest(workers, each, model, warm, driver))
     for process in workers:
         process.communicate()
     return {
-        f"{phase}, {count} worker{'s' * (count > 1)}, s": {k: summary(v) for k, v in times.items()}
-        for phase, times in (("first start", first), ("restart", again))
+        f"{phase}, {count} worker{'s' * (count > 1)}, s": {k: summary(v) for k, v in found.items()}
+        for phase, found in times.items()
     }
 
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import callers, exported, models, provider
-from benchmarks.measure import report, side_by_side, summary
+from benchmarks.measure import add_after, report, side_by_side, summary, wait_until_exists
 from engine_cache import BuildParams, EngineCache
 
 LENGTHS = range(8, 129)
@@ -367,13 +367,11 @@ def measures(folder, stack, with_torch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--after", type=Path, help="once prepared, wait for this file to exist")
+    add_after(parser)
     arguments, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         prepared = measures(Path(folder), stack, not arguments.no_compile)
-        print(f"Prepared at {time.strftime('%X')}", flush=True)
-        while arguments.after and not arguments.after.exists():
-            time.sleep(0.1)
+        wait_until_exists(arguments.after)
         for name, measure in prepared.items():
             try:
                 results[name] = measure()
