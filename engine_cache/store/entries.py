@@ -184,7 +184,7 @@ def list_entries(folder: Folder, kind: str) -> Iterator[Entry]:
 
 
 def describe(file: Path, kind: str, key: Key, details: Mapping[str, Any]) -> dict[str, Any]:
-    """Make the description of a finished file."""
+    """Make the description of a finished file. The details may have its checksum already."""
     body = {
         "format": FORMAT,
         "kind": kind,
@@ -192,7 +192,7 @@ def describe(file: Path, kind: str, key: Key, details: Mapping[str, Any]) -> dic
         "parts": dict(key.parts),
         "labels": dict(key.labels),
         "size": file.stat().st_size,
-        "checksum": digests.checksum_of(file),
+        "checksum": details.get("checksum") or digests.checksum_of(file),
         "created": time.time(),
         **details,
     }

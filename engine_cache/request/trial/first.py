@@ -34,7 +34,7 @@ def keep(tiers: Tiers, request: Request, turn: Turn, plan: Path, details: dict[s
         raise TrialError(result.verdict.problem)
     if not (result or "cases" in details):
         return
-    checksum = digests.checksum_of(plan)
+    checksum = details["checksum"] = digests.checksum_of(plan)
     cases = verdicts.cases_key(checksum, engine) if "cases" in details else None
     if cases:
         with tiers.replacing("cases", cases) as own:
