@@ -178,7 +178,7 @@ def test_the_engine_has_fp32s_digits(cache, tmp_path, name):
     others = {"attention": attention(), "one step": recurrent(1)}
     model, feeds = others.get(name) or case(name)
     with cache.get(save(model, tmp_path / "m.onnx"), EXACT).load() as session:
-        assert error(session.infer(feeds)["y"], run_onnx(model, feeds)["y"]) < 3e-5
+        assert error(session.infer(feeds)["y"], run_onnx(model, feeds)["y"]) < 1e-5
 
 
 @pytest.mark.gpu
