@@ -25,6 +25,7 @@ from engine_cache import (
 )
 from engine_cache.runtime import feeds
 from engine_cache.runtime.guard import Guard
+from engine_cache.runtime.serving import waking
 from tests.support import make_model, node
 from tests.support.faults import PATIENCE, wait_until
 
@@ -215,6 +216,41 @@ def test_callers_who_keep_coming_together_share_one_batch(build, count):
             asyncio.run(ask())
         sizes = server.stats().batch_sizes
     assert sizes[count] == 4  # only the first group is taken for a lone request
+
+
+def one_batch_of_threads(engine, server, requests):
+    """Queue requests as threads do, behind another. Nobody is waiting on their latches yet."""
+    engine.gate.clear()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(server.infer, requests[0])
+        wait_until(lambda: engine.threads)
+        queued = [server._submit(each, None) for each in requests]
+        engine.gate.set()
+    return queued
+
+
+def test_threads_that_ask_again_while_their_batch_is_woken_share_the_next(build, monkeypatch):
+    monkeypatch.setattr(waking, "_TURNS_SECONDS", PATIENCE)
+    engine, requests, again = build(linear()), rows(1, 1, 1), []
+    with engine.serve(sessions=1) as server:
+        *early, last = one_batch_of_threads(engine, server, requests)
+        for request in early:
+            request.future.wait()
+            again.append(server._submit(request.inputs, None))
+        last.future.wait()
+        assert server.stats().batch_sizes[1] == 1
+        for request in again:
+            request.future.wait()
+        assert server.stats().batch_sizes == {1: 1, 2: 1, 3: 1}
+    engine.require_right(requests[:2], [request.outcome for request in again])
+
+
+def test_a_thread_that_never_wakes_holds_up_no_other(build):
+    engine, requests = build(linear()), rows(1, 1, 1)
+    with engine.serve(sessions=1) as server, ThreadPoolExecutor(1) as pool:
+        *_, last = one_batch_of_threads(engine, server, requests)
+        pool.submit(last.future.wait).result(PATIENCE)
+        engine.require_right(requests[1:], [server.infer(requests[1]), last.outcome])
 
 
 def test_a_lone_request_runs_at_once_in_its_own_thread(build):

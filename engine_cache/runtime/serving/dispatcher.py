@@ -17,7 +17,7 @@ from engine_cache.errors import QueueFullError
 from engine_cache.runtime.serving.batch import Request
 from engine_cache.runtime.serving.joiner import Joiner
 from engine_cache.runtime.serving.stats import Counters
-from engine_cache.runtime.serving.waking import Latch, wake
+from engine_cache.runtime.serving.waking import Latch, wake, wake_in_turn
 from engine_cache.runtime.session import Session
 
 Loop = asyncio.AbstractEventLoop
@@ -52,6 +52,7 @@ class Dispatcher:
         self._changed = threading.Condition(self._lock)
         self.is_closed = self._threads_wait = False
         self._is_quiet = True  # the latest request of a loop found no other
+        self._waking = 0  # workers whose callers are being woken, and may well ask again
         self._workers = [
             threading.Thread(target=self._work, name="engine-cache-serve", daemon=True)
             for _ in sessions
@@ -62,11 +63,11 @@ class Dispatcher:
     def submit(self, request: Request) -> None:
         """Queue a thread's request and give it a latch, unless it can run here and now."""
         with self._lock:
-            if self.queue or not self._idle or self.is_closed:
+            if self.queue or self._waking or not self._idle or self.is_closed:
                 request.future = Latch()
                 self._enqueue(request)
                 self._threads_wait = True
-                if self._idle or self._flying:
+                if (self._idle or self._flying) and not self._waking:
                     self._changed.notify()
                 return
             session = self._idle.pop()
@@ -191,24 +192,41 @@ class Dispatcher:
     def _work(self) -> None:
         while job := self._next_job():
             self._complete(job)
-            wake(job.group, None)
+            self._wake(job.group)
             del job  # an idle thread must not keep a caller's arrays alive
 
+    def _wake(self, group: Sequence[Request]) -> None:
+        """Threads that ask again at once make one batch, and the first doesn't run off alone."""
+        latches = [request.future for request in group if type(request.future) is Latch]
+        if len(latches) < 2:
+            wake(group, None)
+            return
+        wake([request for request in group if type(request.future) is not Latch], None)
+        with self._lock:
+            self._waking += 1
+        wake_in_turn(latches)
+        with self._lock:
+            self._waking -= 1
+
     def _next_job(self) -> _Job | None:
-        """A loop may have stopped, so whoever needs its sessions finishes its batches."""
         with self._changed:
-            while True:
-                is_ours = self._threads_wait or self.is_closed
-                if self._handed:
-                    return self._handed.popleft()
-                if (is_ours or self.joiner.was_heavy) and (job := self._from_queue()):
-                    return job
-                if is_ours and self._flying:
-                    return self._flying.pop(0)
+            while not (job := self._waiting_job()):
                 if self.is_closed and len(self._idle) == len(self._sessions):
                     self._changed.notify_all()
                     return None
                 self._changed.wait()
+            if self._threads_wait and (self._idle or self._flying):
+                self._changed.notify()  # those who came during a waking have told nobody
+            return job
+
+    def _waiting_job(self) -> _Job | None:
+        """A loop may have stopped, so whoever needs its sessions finishes its batches."""
+        is_ours = self._threads_wait or self.is_closed
+        if self._handed:
+            return self._handed.popleft()
+        if (is_ours or self.joiner.was_heavy) and (job := self._from_queue()):
+            return job
+        return self._flying.pop(0) if is_ours and self._flying else None
 
     def _complete(self, job: _Job) -> None:
         sizes = [len(job.group)]
