@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable
 
-_ROUNDS = 5  # of each way: the median then ignores a slow start, and one stall
+# Calls of each way, whose median ignores a slow start and one stall. They come in one run, since
+# one way moves data out of the caches in which the other would find it.
+_ROUNDS = 5
 
 
 class Race:
@@ -21,8 +23,9 @@ class Race:
             return
         self._finish()
         start = self._clock()
-        ways[len(self._costs) % 2]()
+        ways[len(self._costs) // _ROUNDS]()
         self._finish()
         self._costs.append((self._clock() - start) / size)
         if len(self._costs) >= 2 * _ROUNDS:
-            self._winner = min((0, 1), key=lambda way: sorted(self._costs[way::2])[_ROUNDS // 2])
+            runs = self._costs[:_ROUNDS], self._costs[_ROUNDS:]
+            self._winner = min((0, 1), key=lambda way: sorted(runs[way])[_ROUNDS // 2])

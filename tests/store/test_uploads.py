@@ -28,9 +28,9 @@ def test_the_way_that_costs_less_a_byte_stays_despite_a_slow_start(faster):
 
     race = Race(finish, lambda: now[0])
     for call in range(14):
-        size = 100 if call % 2 == faster else 10
+        size = 100 if call // 5 == faster else 10
         race.run((way(0, size), way(1, size)), size)
-    assert used == [0, 1] * 5 + [faster] * 4
+    assert used == [0] * 5 + [1] * 5 + [faster] * 4
     assert len(pending) == 4  # nothing is waited for once the race is over
 
 
