@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Callable
 from io import BufferedReader
 from pathlib import Path
@@ -16,6 +17,7 @@ from engine_cache.store.index import Index
 # The purpose under which entries' own files are remembered. Nobody maps those to write.
 _CHECKSUM = "checksum"
 _MOST_READS = 3
+_NEW_SECONDS = 2
 
 
 class FileChangedError(Exception):
@@ -67,8 +69,14 @@ def remembered(
             if signature(os.fstat(file.fileno())) != before:
                 raise FileChangedError(path)
     if times_vouch:
-        index.set(name, result)
+        (index.keep if purpose == _CHECKSUM and _is_in_demand(info) else index.set)(name, result)
     return result, before
+
+
+def _is_in_demand(info: os.stat_result) -> bool:
+    """All who waited for a small entry read it at once. They would queue to write the same row."""
+    is_new = 0 <= time.time() - info.st_ctime < _NEW_SECONDS
+    return is_new and info.st_size < file_times.WORTH_WAITING_BYTES
 
 
 def stored_checksum(index: Index, path: Path) -> str:

@@ -55,16 +55,22 @@ class Index:
         if (text := self._memory.get(name)) is None:
             stored = self._use(lambda database: database.get(name), _BRIEF_MS)
             if isinstance(stored, str) and stored == _sealed(name, stored[8:]):
-                self._keep(name, text := stored[8:])
+                self.keep(name, text := stored[8:])
         return text
 
     def set(self, name: str, text: str) -> None:
         with no_fork:
-            self._keep(name, text)
+            self.keep(name, text)
             if len(self._new_texts) >= _MAX_UNWRITTEN:
                 del self._new_texts[next(reversed(self._new_texts))]
             self._new_texts[name] = text
             self.flush(0)
+
+    def keep(self, name: str, text: str) -> None:
+        """`set`, for this process alone."""
+        if len(self._memory) >= _MAX_IN_MEMORY:
+            self._memory.clear()
+        self._memory[name] = text
 
     def count(self, **amounts: int) -> None:
         """Add to counters. If the database is busy they wait in memory, and the caller doesn't."""
@@ -99,11 +105,6 @@ class Index:
             if self._database is not None:
                 self._database.close()
                 self._database = None
-
-    def _keep(self, name: str, text: str) -> None:
-        if len(self._memory) >= _MAX_IN_MEMORY:
-            self._memory.clear()
-        self._memory[name] = text
 
     def _use(self, action: Callable[[Database], T], wait_ms: int, write: bool = False) -> T | None:
         with no_fork:

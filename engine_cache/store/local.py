@@ -49,7 +49,8 @@ class LocalTiers:
         self.events.emit("hit", label, entry.description["key"], seconds, origin)
 
     def count_miss(self, label: str, digest: str, seconds: float) -> None:
-        self.index.count(misses=1)
+        # A new counter is slow to make, and all who wait for this build would make it at once.
+        self.index.count(misses=1, hits=0, saved_ms=0)
         self.events.emit("miss", label, digest, seconds)
 
     def absent_bases(self) -> Iterator[Folder]:

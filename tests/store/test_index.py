@@ -3,13 +3,17 @@
 import gc
 import itertools
 import sys
+import time
 from functools import partial
 
 import diskcache
 import pytest
 
+from engine_cache.store import digests, index
+from engine_cache.store.database import Database
 from engine_cache.store.folder import Folder
 from engine_cache.store.index import Index
+from tests.support import conv_model, save
 
 
 def interrupted_at(step, action):
@@ -85,3 +89,21 @@ def test_a_variable_in_the_folders_name_leads_nowhere_else(tmp_path, monkeypatch
     monkeypatch.setenv("PLACE", "elsewhere")
     Index(Folder(tmp_path / "$PLACE")).count(hits=1)
     assert [path.name for path in tmp_path.glob("*[eE]")] == ["$PLACE"]
+
+
+def test_those_who_waited_for_a_build_add_no_rows(cache, tmp_path, monkeypatch):
+    def hit_as_another_process(new_seconds):
+        monkeypatch.setattr(digests, "_NEW_SECONDS", new_seconds)
+        monkeypatch.setattr(index, "_indexes", {})
+        assert cache.get(model).hit
+
+    model, added = save(conv_model(batch=1), tmp_path / "m.onnx"), []
+    time.sleep(0.05)  # a tick, after which a file's times vouch for it
+    monkeypatch.setattr(digests, "_NEW_SECONDS", 1e6)
+    cache.get(model)
+    time.sleep(0.05)
+    monkeypatch.setattr(Database, "_add_rows", lambda _, *rows: added.append(rows) or True)
+    hit_as_another_process(new_seconds=1e6)
+    assert not added and cache.stats().hits == 1
+    hit_as_another_process(new_seconds=0)
+    assert [name.partition(":")[0] for texts, _ in added for name in texts] == ["checksum"]
