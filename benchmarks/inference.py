@@ -98,10 +98,15 @@ def contenders(engine, model, peers, stack):
         provider.open_session(model, model.with_suffix(""), {"input": [shape] * 3})
         for _ in range(2)
     )
-    require_right(provided.run(None, {"input": images})[0])
-    logits = tensor.new_zeros(expected.shape)
-    (bound := provider.on_device(to_bind, input=tensor, logits=logits))()
-    require_right(logits.cpu().numpy())
+    logits = tensor.new_empty(expected.shape)
+    bound = provider.on_device(to_bind, input=tensor, logits=logits)
+    for _ in range(5):  # until each replays a graph
+        require_right(provided.run(None, {"input": images})[0])
+        require_right(torch.from_dlpack(on_device.infer(tensor)["logits"]).cpu().numpy())
+        logits.zero_()
+        torch.cuda.synchronize()
+        bound()
+        require_right(logits.cpu().numpy())
 
     host = {
         "engine_cache": lambda: session.infer(images),

@@ -23,7 +23,7 @@ class Race:
             return
         self._finish()
         start = self._clock()
-        ways[len(self._costs) // _ROUNDS]()
+        ways[len(self._costs) >= _ROUNDS]()
         self._finish()
         self._costs.append((self._clock() - start) / size)
         if len(self._costs) >= 2 * _ROUNDS:

@@ -7,6 +7,7 @@ import random
 import threading
 import time
 import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -245,12 +246,24 @@ def test_threads_that_ask_again_while_their_batch_is_woken_share_the_next(build,
     engine.require_right(requests[:2], [request.outcome for request in again])
 
 
-def test_a_thread_that_never_wakes_holds_up_no_other(build):
+@pytest.mark.parametrize("wake_next", [waking._wake_next, deque.popleft], ids=["never", "midway"])
+def test_a_thread_that_fails_to_wake_the_next_holds_up_no_other(build, monkeypatch, wake_next):
+    monkeypatch.setattr(waking, "_wake_next", wake_next)
     engine, requests = build(linear()), rows(1, 1, 1)
-    with engine.serve(sessions=1) as server, ThreadPoolExecutor(1) as pool:
-        *_, last = one_batch_of_threads(engine, server, requests)
-        pool.submit(last.future.wait).result(PATIENCE)
-        engine.require_right(requests[1:], [server.infer(requests[1]), last.outcome])
+    with engine.serve(sessions=1) as server:
+        queued = one_batch_of_threads(engine, server, requests)
+        assert all(request.future._lock.acquire(timeout=PATIENCE) for request in queued)
+        engine.require_right(requests[1:], [server.infer(requests[1]), queued[2].outcome])
+
+
+def test_a_batch_that_is_waiting_starts_without_those_who_are_being_woken(build, monkeypatch):
+    monkeypatch.setattr(waking, "_TURNS_SECONDS", 2 * PATIENCE)
+    engine = build(linear())
+    with engine.serve(sessions=1) as server:
+        *_, third, fourth = one_batch_of_threads(engine, server, rows(4, 4, 4, 4))
+        third.future.wait(PATIENCE)
+        fourth.future.wait(PATIENCE)
+        engine.require_right([fourth.inputs], [fourth.outcome])
 
 
 def test_a_lone_request_runs_at_once_in_its_own_thread(build):

@@ -198,7 +198,7 @@ class Dispatcher:
     def _wake(self, group: Sequence[Request]) -> None:
         """Threads that ask again at once make one batch, and the first doesn't run off alone."""
         latches = [request.future for request in group if type(request.future) is Latch]
-        if len(latches) < 2:
+        if len(latches) <= max(1, len(self.queue)):  # or the next batch would wait for nothing
             wake(group, None)
             return
         wake([request for request in group if type(request.future) is not Latch], None)

@@ -33,7 +33,10 @@ class Latch:
         return self._is_cancelled
 
     def set_result(self, _: None) -> None:
-        self._lock.release()
+        try:  # noqa: SIM105
+            self._lock.release()
+        except RuntimeError:  # it was woken already
+            pass
 
     def get_loop(self) -> None:
         return None
@@ -49,8 +52,10 @@ def wake_in_turn(latches: Sequence[Latch]) -> None:
         latch.turns = turns
     _wake_next(turns)
     own.wait(_TURNS_SECONDS)
-    while turns:  # a thread was interrupted, or is slow to get the GIL
-        _wake_next(turns)
+    turns.clear()
+    for latch in latches:  # a thread may be slow to get the GIL, or be interrupted in its turn
+        if not latch.cancelled():
+            latch.set_result(None)
 
 
 def _wake_next(turns: deque[Latch]) -> None:
