@@ -1,6 +1,7 @@
 """Draw the charts of docs/benchmarks.md from the results that have been recorded."""
 
 import json
+import textwrap
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -45,7 +46,7 @@ def draw(name, panels, columns):
         axes.set_yticks(range(len(bars)), bars)
         axes.set_xlim(0, 1.2 * max(bar["high"] for bar in bars.values()))
         axes.invert_yaxis()
-        axes.set_title(title, loc="left")
+        axes.set_title(textwrap.fill(title, 32), loc="left")
         axes.spines[["top", "right"]].set_visible(False)
     CHARTS.mkdir(exist_ok=True)
     figure.savefig(CHARTS / f"{name}.svg", metadata={"Date": None})
